@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-full lint gpu-check bench
+
+demo: $(VENV)/.hosts
+	$(BIN)/mmvit demo
+
+test: lint
+	$(BIN)/pytest -n 2
+
+# Adds the tests that take minutes, such as the recipes at their real resolution.
+test-full: test
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# On a GPU machine that already has the hosts, `make gpu-check VENV=` uses its Python as it is.
+gpu-check: $(if $(VENV),$(VENV)/.tools)
+	$(if $(VENV),$(BIN)/python,$(PYTHON)) -m pytest -m gpu
+
+bench: $(VENV)/.tools
+	$(BIN)/python benchmarks/backbones.py
+
+# The hosts bring the OpenCV build that needs libGL. Where that is absent, the headless one serves.
+$(VENV)/.hosts: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -e ".[all]"
+	$(BIN)/python -c "import cv2" 2>/dev/null || \
+		$(BIN)/pip install --force-reinstall --no-deps opencv-python-headless
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.hosts
+	$(BIN)/pip install -e ".[dev]"
+	touch $@

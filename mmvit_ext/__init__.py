@@ -1,0 +1,32 @@
+"""Vision backbones for mmdet, mmseg and mmpretrain.
+
+Importing the package loads no torch. Its one effect is to supply `mmcv._ext` where mmcv lacks it.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from .backbones.families import FAMILIES, create_backbone, list_backbones
+from .compat.stand_in import supply_mmcv_ext
+from .errors import MMViTError, WeightsError
+
+__version__ = "0.1.0"
+__all__ = ["MMViTError", "WeightsError", "create_backbone", "list_backbones"]
+
+# mmengine resolves type="mmvit_ext.X" by attribute where no registry holds X, so each metric
+# imports its own host alone.
+_LAZY = {
+    **{family.class_name: family.module for family in FAMILIES.values()},
+    "Runner": "mmvit_ext.engine.runner",
+    "CocoMetric": "mmvit_ext.evaluation.coco",
+    "IoUMetric": "mmvit_ext.evaluation.semantic",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+supply_mmcv_ext()

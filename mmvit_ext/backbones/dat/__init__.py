@@ -1,0 +1,1 @@
+"""DAT: Vision Transformer with Deformable Attention (Xia et al., CVPR 2022)."""

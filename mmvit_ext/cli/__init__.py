@@ -1,0 +1,1 @@
+"""The `mmvit` command: it parses arguments and prints."""

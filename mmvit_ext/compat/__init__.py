@@ -1,0 +1,1 @@
+"""What current torch and a compiler-free mmcv need from us."""

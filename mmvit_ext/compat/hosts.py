@@ -1,0 +1,48 @@
+"""Advice for a host stack that does not import."""
+
+import re
+
+_EVERYTHING = 'In a fresh environment, pip install ".[all]" in the checkout brings everything.'
+_REQUIREMENTS = {
+    "torch": "torch torchvision",
+    "torchvision": "torchvision",
+    "mmengine": "mmengine",
+    "mmcv": "mmcv-lite==2.1.0",
+    "mmdet": "mmdet==3.3.0",
+    "mmseg": "mmsegmentation==1.2.2 ftfy regex",
+    "mmsegmentation": "mmsegmentation==1.2.2 ftfy regex",
+    "mmpretrain": "mmpretrain==1.2.0",
+    "ftfy": "ftfy regex",
+    "regex": "ftfy regex",
+    "pkg_resources": '"setuptools<82"',
+    "cv2": "opencv-python-headless",
+    "numpy": "numpy",
+}
+_SYMPTOMS = {
+    r"libGL\.so|libg(lib|thread)-2|libxcb": (
+        "OpenCV wants desktop libraries. Use its headless build: "
+        "pip install --force-reinstall --no-deps opencv-python-headless"
+    ),
+    r"torchvision::nms": (
+        "torchvision was built for another torch. Install the two together: "
+        "pip install --force-reinstall torch torchvision"
+    ),
+    r"MMCV==.* is used but incompatible|_ext\..*undefined symbol": (
+        "This mmcv suits neither the hosts nor this torch. Replace it: "
+        "pip uninstall mmcv mmcv-lite && pip install mmcv-lite==2.1.0"
+    ),
+    r"Numpy is not available|numpy\.core\.multiarray failed|numpy\.dtype size changed": (
+        'A package here was built for NumPy 1: pip install "numpy<2"'
+    ),
+    r"'pkgutil' has no attribute 'find_loader'": "mmengine 0.10 needs Python 3.13 or earlier.",
+}
+
+
+def advice(error: BaseException) -> str | None:
+    """The fix for a known failure of the stack, or None."""
+    text = str(error)
+    # mmengine words a missing `mmdet::` base in its own way.
+    missing = re.search(r"No module named '(\w+)'|^(\w+) is not installed", text)
+    if missing and (requirement := _REQUIREMENTS.get(missing[1] or missing[2])):
+        return f"Install it: pip install {requirement}\n{_EVERYTHING}"
+    return next((fix for symptom, fix in _SYMPTOMS.items() if re.search(symptom, text)), None)

@@ -1,0 +1,1 @@
+"""Checking and generating data sets."""

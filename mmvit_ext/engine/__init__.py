@@ -1,0 +1,1 @@
+"""Running a config: a thin layer over mmengine."""

@@ -1,0 +1,137 @@
+"""A run's checkpoints: their stored form, which one to resume, and loading a whole model."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.logging import HistoryBuffer, print_log
+from torch import Tensor, nn
+
+from ..backbones.base import Backbone
+from ..errors import MMViTError, WeightsError
+from ..weights.cache import local_file
+from ..weights.loading import match, under
+from ..weights.reading import Tensors, read_file, unwrap
+from .plan import Plan
+
+FORMAT_VERSION = 1
+_LEFT_OUT = object()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, HistoryBuffer):
+        return dict(zip(("values", "counts"), map(torch.tensor, value.data), strict=True))
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Mapping):
+        items = ((_plain(key), _plain(item)) for key, item in value.items())
+        return {key: item for key, item in items if item is not _LEFT_OUT}
+    if isinstance(value, list | tuple):
+        members = [_plain(item) for item in value]
+        if any(member is _LEFT_OUT for member in members):
+            return _LEFT_OUT
+        return members if isinstance(value, list) else tuple(members)
+    if value is None or isinstance(value, Tensor | bool | int | float | str | bytes | set):
+        return value
+    if not callable(value):  # a scheduler's own methods are rebuilt from the config
+        print_log(f"A {type(value).__name__} cannot be stored safely, and is left out", "current")
+    return _LEFT_OUT
+
+
+def make_plain(checkpoint: dict[str, Any]) -> None:
+    """Keep to what torch's safe mode reads. mmengine 0.10 pickles its log history."""
+    checkpoint["meta"]["mmvit_format"] = FORMAT_VERSION
+    weights = {key: checkpoint[key] for key in checkpoint if key.endswith("state_dict")}
+    rest = _plain({key: checkpoint[key] for key in checkpoint if key not in weights})
+    checkpoint.clear()
+    checkpoint.update(rest, **weights)
+
+
+def read_checkpoint(source: str) -> dict[str, Any]:
+    """A checkpoint as mmengine expects it, read safely onto the CPU."""
+    contents = read_file(local_file(source), source)
+    checkpoint = {**contents, "state_dict": unwrap(contents, source)}
+    meta = checkpoint.setdefault("meta", {})
+    if meta.get("mmvit_format", 0) > FORMAT_VERSION:
+        raise WeightsError(f"{source} was written by a newer mmvit_ext. Upgrade to read it.")
+    meta.pop("config", None)  # mmengine would execute it
+    if hub := checkpoint.get("message_hub"):
+        hub["log_scalars"] = {
+            name: HistoryBuffer(history["values"].numpy(), history["counts"].numpy())
+            for name, history in hub["log_scalars"].items()
+            if isinstance(history, dict)
+        }
+    return checkpoint
+
+
+def check_resumable(checkpoint: dict[str, Any], label: str, plan: Plan | None) -> None:
+    """Refuse to continue without the optimiser, or where an update would mean another thing."""
+    if not {"optimizer", "message_hub"} <= checkpoint.keys():
+        raise WeightsError(
+            f"{label} holds weights but no optimiser state, so it cannot be resumed. To start a "
+            f"new run from it, use --cfg-options load_from={label}"
+        )
+    before = checkpoint["meta"].get("global_batch")
+    if plan and before and before != plan.global_batch:
+        raise WeightsError(
+            f"{label} was trained at {before} images an update, and this run would use "
+            f"{plan.global_batch}. Resume with a process count and batch_plan that give {before}."
+        )
+
+
+def latest_checkpoint(work_dir: str | Path) -> str | None:
+    """What `last_checkpoint` names. It holds an absolute path, but the folder may have moved."""
+    pointer = Path(work_dir, "last_checkpoint")
+    if not pointer.is_file():
+        return None
+    named = pointer.read_text().strip()
+    beside = pointer.with_name(Path(named).name) if named else pointer.parent
+    return str(beside) if beside.exists() else named
+
+
+def refuse_to_overwrite(work_dir: str | Path) -> None:
+    """A fresh run would replace an earlier run's checkpoints one by one."""
+    if (earlier := latest_checkpoint(work_dir)) and Path(earlier).exists():
+        raise MMViTError(
+            f"{work_dir} holds an earlier run ({Path(earlier).name}). Continue it with --resume, "
+            "or choose another --work-dir."
+        )
+
+
+def backbones_of(model: nn.Module) -> Iterator[tuple[str, Backbone]]:
+    """Our backbones in `model`, each with the prefix of its keys."""
+    for name, module in model.named_modules():
+        if isinstance(module, Backbone):
+            yield f"{name}.", module
+
+
+def load_model(model: nn.Module, tensors: Tensors, label: str, exact: bool) -> list[Backbone]:
+    """Load a whole model, and return those of our backbones that the file had nothing for.
+
+    With `exact`, the file must fill the model. Without, as for fine-tuning, whatever fits is
+    taken and the rest is logged; but one of our backbones is never filled in part.
+    """
+    tensors, untouched = dict(tensors), []
+    for prefix, backbone in backbones_of(model):
+        theirs = under(prefix, tensors)
+        if not exact and not backbone.recognises(theirs):
+            untouched.append(backbone)
+            continue
+        fitting = backbone.fit(theirs, label).fitting
+        tensors = {key: t for key, t in tensors.items() if not key.startswith(prefix)}
+        tensors |= {prefix + key: t for key, t in fitting.items()}
+    found = match(model, tensors, optional=r"data_preprocessor\.")
+    problems = "".join(f"\n  {problem}" for problem in found.problems())
+    if not found.fitting or found.not_numbers or (exact and problems):
+        raise WeightsError(f"{label} does not fit the config's model:{problems}")
+    state = model.state_dict()
+    state.update(found.fitting)
+    model.load_state_dict(state)
+    print_log(
+        f"Loaded {len(found.fitting)} of {len(state)} tensors from {label}{problems}", "current"
+    )
+    return untouched

@@ -1,0 +1,1 @@
+"""Modules that several families share. Maps are [B, H, W, C] throughout."""

@@ -1,0 +1,1 @@
+"""The hot functions. They take channels-last tensors and import torch alone."""
