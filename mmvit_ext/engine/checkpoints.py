@@ -85,7 +85,7 @@ def check_resumable(checkpoint: dict[str, Any], label: str, plan: Plan | None) -
 
 def latest_checkpoint(work_dir: str | Path) -> str | None:
     """What `last_checkpoint` names. It holds an absolute path, but the folder may have moved."""
-    pointer = Path(work_dir, "last_checkpoint")
+    pointer = Path(work_dir, "last_checkpoint").absolute()
     if not pointer.is_file():
         return None
     named = pointer.read_text().strip()

@@ -1,9 +1,11 @@
 """The training data, one update at a time."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, count, cycle, islice
 from typing import Any, TypeVar
 
+from mmengine.logging import print_log
 from torch.utils.data import DataLoader
 
 from ..errors import MMViTError
@@ -57,6 +59,13 @@ class Feed(DataLoader[Any]):
     def __init__(self, loader: DataLoader[Any], plan: Plan | None, endless: bool) -> None:
         if not len(loader):
             raise MMViTError("The training set is empty. Check its classes, filters and suffixes.")
+        if plan and not endless and len(loader) < plan.accumulation:
+            plan = replace(plan, accumulation=len(loader))
+            print_log(
+                f"The whole training set is less than one update, so an update takes "
+                f"{plan.global_batch} images",
+                "current",
+            )
         self.indices = _Indices(loader, plan, endless)
         self.accumulation = plan.accumulation if plan else 1
         options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}

@@ -12,7 +12,6 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -39,7 +38,8 @@ def sample_groups(x: Tensor, positions: Tensor) -> Tensor:
     with no_autocast(x):
         maps = x.to(positions.dtype).unflatten(3, (groups, -1)).permute(0, 3, 4, 1, 2).flatten(0, 1)
         grid = positions.flip(-1).reshape(-1, 1, keys, 2)
-        samples = F.grid_sample(maps, grid, align_corners=True)
+        # `F.grid_sample` in its default modes, without its detour through cuDNN.
+        samples = torch.grid_sampler_2d(maps, grid, 0, 0, align_corners=True)
     return samples.reshape(batch, -1, keys).mT.to(x.dtype).contiguous()
 
 

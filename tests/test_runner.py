@@ -1,0 +1,120 @@
+"""Checkpoints, resuming and loading whole models."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import mmengine.runner
+import pytest
+import torch
+from mmengine import Config
+from toy import ToyData, diaries, train, weights, write_config
+
+from mmvit_ext import MMViTError, WeightsError, create_backbone
+from mmvit_ext.tasks.run import Evaluation, Training
+
+
+@pytest.mark.parametrize("planned", [True, False])
+@pytest.mark.parametrize(("by_epoch", "middle"), [(True, "epoch_1.pth"), (False, "iter_2.pth")])
+def test_resuming_equals_an_unbroken_run_and_loads_no_finished_batch(by_epoch, middle, planned):
+    config = write_config(by_epoch, **({} if planned else {"batch_plan": None}))
+    train(config, "unbroken", no_validate=True)
+    ToyData.loaded = 0
+    train(config, "resumed", resume=f"unbroken/{middle}", no_validate=True)
+    whole, rest = diaries("unbroken")[0]["updates"], diaries("resumed")[0]["updates"]
+    assert rest == whole[len(whole) // 3 :]
+    assert ToyData.loaded == sum(len(update["samples"]) for update in rest)
+    torch.testing.assert_close(weights("resumed"), weights("unbroken"), rtol=0, atol=0)
+
+
+def test_resuming_a_moved_folder():
+    config = write_config(True)
+    train(config, "old", cfg_options={"train_cfg.max_epochs": 1})
+    shutil.move("old", "new")
+    assert train(config, "new", resume="auto").loaded_from == str(
+        Path("new/epoch_1.pth").absolute()
+    )
+
+
+def test_resume_with_no_checkpoint_says_so(capsys):
+    assert train(write_config(False), resume="auto").iter == 6
+    assert "no checkpoint; training starts afresh" in capsys.readouterr().out
+
+
+def test_a_resumed_checkpoint_stays_on_the_cpu_and_its_config_is_not_run():
+    config = write_config(False)
+    train(config)
+    checkpoint = torch.load("run/iter_2.pth")
+    checkpoint["meta"]["config"] = "open('planted', 'w')"
+    torch.save(checkpoint, "edited.pth")
+    runner = Training(config=config, work_dir="next", resume="edited.pth").build()
+    runner.resume("edited.pth", map_location="cuda")  # what mmengine asks for on a GPU
+    assert runner.iter == 2
+    assert len(runner.message_hub.get_scalar("train/loss").data[0]) == 2
+    assert not Path("planted").exists()
+
+
+def test_what_cannot_be_resumed():
+    config = write_config(False)
+    train(config)
+    with pytest.raises(WeightsError, match="16 images an update, and this run would use 8"):
+        train(config, resume="auto", cfg_options={"batch_plan.global_batch": 8})
+    torch.save(weights("run"), "bare.pth")
+    with pytest.raises(WeightsError, match="no optimiser state"):
+        train(config, resume="bare.pth")
+
+
+def test_a_fresh_run_does_not_overwrite_an_earlier_one():
+    config = write_config(False)
+    train(config)
+    with pytest.raises(MMViTError, match=r"earlier run \(iter_6.pth\).*--resume"):
+        train(config)
+
+
+def test_mmengines_checkpoints_are_still_unsafe_and_we_read_them():
+    config = write_config(False, custom_hooks=[], work_dir="host")
+    mmengine.runner.Runner.from_cfg(Config.fromfile(config)).train()
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load("host/iter_2.pth", weights_only=True)
+    assert train(config, resume="host/iter_2.pth").iter == 6
+
+
+def test_a_checkpoint_of_format_1_resumes():
+    """Stored by release 0.1.0. Never regenerate it: later releases must go on reading it."""
+    config = write_config(False)
+    train(config, "unbroken")
+    train(config, "resumed", resume=str(Path(__file__).parent / "stored" / "format_1.pth"))
+    assert diaries("resumed")[0]["updates"] == diaries("unbroken")[0]["updates"][2:]
+
+
+def test_testing_a_checkpoint_that_does_not_fit_is_an_error():
+    train(write_config(False))
+    other = write_config(False, model={"type": "ToyModel", "norm": "BatchNorm2d"})
+    with pytest.raises(WeightsError, match=r"missing from the file: net\.1\.weight"):
+        Evaluation(config=other, checkpoint="run/iter_6.pth").run()
+
+
+def fine_tune(shapes, tensors, pretrained):
+    torch.save({"state_dict": tensors}, "whole.pth")
+    options = {"load_from": "whole.pth", "train_cfg.max_iters": 0, "log_level": "ERROR"}
+    job = {"data_root": shapes / "ade", "pretrained": pretrained, "cfg_options": options}
+    return train("dat_nano_upernet_shapes", **job).model
+
+
+def test_fine_tuning_needs_no_pretrained_file_and_takes_what_fits(shapes):
+    source = fine_tune(shapes, {"decode_head.conv_seg.bias": torch.ones(5)}, "none").state_dict()
+    source["decode_head.conv_seg.bias"] = torch.ones(150)
+    model = fine_tune(shapes, source, "absent.pth")
+    assert torch.equal(model.backbone.stem.conv.weight, source["backbone.stem.conv.weight"])
+    del source["backbone.stages.1.blocks.0.mlp.fc1.bias"]
+    with pytest.raises(WeightsError, match=r"stages\.1\.blocks\.0\.mlp\.fc1\.bias"):
+        fine_tune(shapes, source, "none")
+
+
+def test_fine_tuning_from_another_backbones_model_keeps_the_pretrained_weights(shapes):
+    trunk = create_backbone("dat_nano").state_dict()
+    torch.save(trunk, "trunk.pth")
+    resnet = {"backbone.conv1.weight": torch.ones(1), "decode_head.conv_seg.bias": torch.ones(5)}
+    model = fine_tune(shapes, resnet, "trunk.pth")
+    torch.testing.assert_close(model.backbone.state_dict(), trunk)
+    assert model.decode_head.conv_seg.bias.tolist() == [1] * 5

@@ -1,0 +1,138 @@
+"""A model and data set small enough to show exactly what the runner does with them."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+
+import torch
+from mmengine import DATASETS, HOOKS, METRICS, MODELS
+from mmengine.evaluator import BaseMetric
+from mmengine.hooks import Hook
+from mmengine.model import BaseModel
+from torch import nn
+
+from mmvit_ext.tasks.run import Training
+
+
+@DATASETS.register_module()
+class ToyData(torch.utils.data.Dataset):
+    loaded = 0
+
+    def __init__(self, size):
+        self.images = torch.randn(size, 3, 2, 2, generator=torch.Generator().manual_seed(0))
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        ToyData.loaded += 1
+        return {"image": self.images[index], "index": index}
+
+
+@MODELS.register_module()
+class ToyModel(BaseModel):
+    def __init__(self, norm="Identity", failing_rank=None):
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Conv2d(3, 4, 1, bias=False), getattr(nn, norm)(4), nn.Tanh(), nn.Conv2d(4, 3, 1)
+        )
+        self.failing_rank, self.seen = failing_rank, []
+
+    def forward(self, image, index, mode):
+        out = self.net(image)
+        if mode != "loss":
+            return [{"sum": x.sum().item()} for x in out]
+        if os.environ.get("RANK") == str(self.failing_rank):
+            raise ZeroDivisionError("planted in one rank")
+        self.seen += index.tolist()
+        return {"loss": (out - image).square().mean()}
+
+
+@METRICS.register_module()
+class ToyMetric(BaseMetric):
+    default_prefix = "toy"
+
+    def process(self, data_batch, data_samples):
+        self.results += [sample["sum"] for sample in data_samples]
+
+    def compute_metrics(self, results):
+        return {"sum": sum(results)}
+
+
+@HOOKS.register_module()
+class ToyDiary(Hook):
+    """Writes, for each rank, each update's samples and learning rate, and the validations."""
+
+    def before_train(self, runner):
+        self.updates, self.validations = [], []
+
+    def before_train_iter(self, runner, **_):
+        self.rate = runner.optim_wrapper.get_lr()["lr"][0]
+        runner.bare_model.seen = []
+
+    def after_train_iter(self, runner, **_):
+        self.updates.append({"samples": runner.bare_model.seen, "rate": self.rate})
+
+    def after_val_epoch(self, runner, metrics):
+        buffers = [buffer.tolist() for buffer in runner.model.buffers()]
+        self.validations.append({"update": runner.iter, "buffers": buffers, **metrics})
+
+    def after_train(self, runner):
+        diary = {"updates": self.updates, "validations": self.validations}
+        Path(runner.work_dir, f"rank{runner.rank}.json").write_text(json.dumps(diary))
+
+
+def write_config(by_epoch, **changes):
+    """Three epochs or six iterations over 40 samples, at 16 an update, with a warm-up."""
+    loader = {"batch_size": 2, "dataset": {"type": "ToyData", "size": 40}}
+    loader["collate_fn"] = {"type": "default_collate"}
+    length = {"max_epochs": 3} if by_epoch else {"max_iters": 6, "val_interval": 2}
+    config = {
+        "custom_imports": {"imports": ["toy"]},
+        "model": {"type": "ToyModel"},
+        "batch_plan": {"global_batch": 16},
+        "train_dataloader": {
+            **loader,
+            "sampler": {"type": "DefaultSampler" if by_epoch else "InfiniteSampler"},
+        },
+        "train_cfg": {"by_epoch": by_epoch, **length},
+        "optim_wrapper": {"optimizer": {"type": "SGD", "lr": 0.5, "momentum": 0.9}},
+        "auto_scale_lr": {"base_batch_size": 16},
+        "param_scheduler": [
+            {"type": "LinearLR", "start_factor": 0.1, "by_epoch": False, "end": 4},
+            {"type": "MultiStepLR", "milestones": [2 if by_epoch else 4], "by_epoch": by_epoch},
+        ],
+        "default_hooks": {
+            "checkpoint": {
+                "type": "CheckpointHook",
+                "by_epoch": by_epoch,
+                "interval": 1 if by_epoch else 2,
+            }
+        },
+        "log_processor": {"by_epoch": by_epoch},
+        "custom_hooks": [{"type": "ToyDiary"}],
+        "randomness": {"seed": 3},
+    }
+    for split in ("val", "test"):
+        config[f"{split}_dataloader"] = {
+            **loader,
+            "sampler": {"type": "DefaultSampler", "shuffle": False},
+        }
+        config[f"{split}_cfg"], config[f"{split}_evaluator"] = {}, {"type": "ToyMetric"}
+    Path("toy.json").write_text(json.dumps(config | changes))
+    return "toy.json"
+
+
+def train(config, folder="run", cfg_options=None, **flags):
+    # mmengine shares one logger and visualiser among runs that start in the same second.
+    options = {"experiment_name": uuid.uuid4().hex, **(cfg_options or {})}
+    return Training(config=config, work_dir=folder, cfg_options=options, **flags).run()
+
+
+def diaries(folder):
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("rank*.json"))]
+
+
+def weights(folder):
+    return dict(torch.load(Path(folder, "last_checkpoint").read_text())["state_dict"])
