@@ -45,7 +45,9 @@ def prefixed(prefix, tensors):
 
 def test_the_authors_file_with_its_yacs_config(tiny, monkeypatch):
     lines = []
-    monkeypatch.setattr("mmvit_ext.backbones.base.print_log", lambda line, _: lines.append(line))
+    monkeypatch.setattr(
+        "mmvit_ext.backbones.pretrained.print_log", lambda line, _: lines.append(line)
+    )
     config = CfgNode({"MODEL": {"DAT": {"depths": [2, 2, 6, 2]}}})
     config.freeze()
     path = saved({"model": tiny, "config": config, "max_accuracy": 82.0, "epoch": 299})

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from contextlib import nullcontext
+from typing import Any, ClassVar
 
 import torch
 from mmengine.logging import print_log
@@ -11,23 +12,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-from ..errors import WeightsError, require
-from ..weights.cache import local_file
-from ..weights.catalogue import SCHEME, catalogued
-from ..weights.loading import Match, match, some, under
-from ..weights.reading import Tensors, read_file, unwrap
+from ..errors import require
+from ..layers.norm import statistics_untouched
+from ..weights.catalogue import IMAGENET_INPUT, SCHEME, Normalisation, catalogued, identify
+from ..weights.reading import Tensors
 from .families import FAMILIES
-
-STAGES = 4
-T = TypeVar("T")
-
-
-def per_stage(name: str, value: T | Sequence[T]) -> tuple[T, ...]:
-    """An option given once for all stages, or as one value for each."""
-    if not isinstance(value, list | tuple):
-        return (value,) * STAGES  # type: ignore[return-value]
-    require(len(value) == STAGES, name, value, f"one value, or {STAGES}, one for each stage")
-    return tuple(value)
+from .options import STAGES, is_int, stage_indices
+from .pretrained import load_pretrained
 
 
 class Stage(nn.Module):
@@ -37,13 +28,6 @@ class Stage(nn.Module):
         super().__init__()
         self.downsample = downsample or nn.Identity()
         self.blocks = nn.ModuleList(blocks)
-
-    def forward(self, x: Tensor, with_cp: bool = False) -> Tensor:
-        x = self.downsample(x)
-        for block in self.blocks:
-            # The non-reentrant form also works under DDP, and behind a frozen stem.
-            x = checkpoint(block, x, use_reentrant=False) if with_cp else block(x)
-        return x
 
 
 class Backbone(BaseModule):
@@ -56,6 +40,7 @@ class Backbone(BaseModule):
         in_channels: channels of the input.
         out_indices: the stages to return. Each gets a LayerNorm. Stages after the last of them
             are not run and not trained.
+        num_classes: makes this the family's classifier, which returns `(logits,)`.
         frozen_stages: −1 freezes nothing, 0 the stem, and n the stem and n stages.
         norm_eval: keep BatchNorm's statistics fixed in training.
         with_cp: recompute each block in the backward pass, to save memory.
@@ -66,6 +51,7 @@ class Backbone(BaseModule):
     """
 
     family: ClassVar[str]
+    input_weight: ClassVar[str] = "stem.conv.weight"  # the one that reads the image
     out_strides: tuple[int, ...]
     out_channels: tuple[int, ...]
 
@@ -75,6 +61,7 @@ class Backbone(BaseModule):
         *,
         in_channels: int = 3,
         out_indices: int | Sequence[int] = (0, 1, 2, 3),
+        num_classes: int | None = None,
         frozen_stages: int = -1,
         norm_eval: bool = False,
         with_cp: bool = False,
@@ -84,20 +71,26 @@ class Backbone(BaseModule):
     ) -> None:
         archs = FAMILIES[self.family].archs
         require(isinstance(arch, str) and arch in archs, "arch", arch, f"one of {', '.join(archs)}")
-        require(_is_int(in_channels, 1), "in_channels", in_channels, "a positive integer")
-        require(_is_int(frozen_stages, -1, STAGES), "frozen_stages", frozen_stages, "from -1 to 4")
+        require(is_int(in_channels, 1), "in_channels", in_channels, "a positive integer")
+        require(
+            num_classes is None or is_int(num_classes, 1), "num_classes", num_classes, "positive"
+        )
+        require(is_int(frozen_stages, -1, STAGES), "frozen_stages", frozen_stages, "from -1 to 4")
         in_range = isinstance(drop_path_rate, int | float) and 0 <= drop_path_rate < 1
         require(in_range, "drop_path_rate", drop_path_rate, "at least 0 and below 1")
         if pretrained:
             require(not init_cfg, "pretrained", pretrained, "left out when init_cfg is given")
-            source = f"{SCHEME}{self.family}_{arch}" if pretrained is True else pretrained
+            source = f"{SCHEME}{self.family}_{arch}" if pretrained is True else str(pretrained)
             init_cfg = {"type": "Pretrained", "checkpoint": source}
         super().__init__(init_cfg)
-        self.arch, self.spec = arch, archs[arch]
-        self.in_channels, self.out_indices = in_channels, _stage_indices(out_indices)
+        self.arch, self.spec, self.name = arch, archs[arch], f"{self.family}_{arch}"
+        self.in_channels, self.num_classes = in_channels, num_classes
+        self.out_indices = () if num_classes else stage_indices(out_indices)
         self.frozen_stages, self.norm_eval, self.with_cp = frozen_stages, norm_eval, with_cp
         self.drop_path_rate = drop_path_rate
         catalogued(self.pretrained_source or "")  # refuses a name with no released weights
+
+    # What a family supplies
 
     def drop_rates(self, blocks: int) -> Iterator[float]:
         """Each block's stochastic depth, in order."""
@@ -105,31 +98,66 @@ class Backbone(BaseModule):
 
     def assemble(self, stem: nn.Module, stages: Iterable[Stage], widths: Sequence[int]) -> None:
         self.stem, self.stages = stem, nn.ModuleList(stages)
+        self.finish(widths)
+
+    def finish(self, widths: Sequence[int]) -> None:
+        """Add the outputs, whose widths by level are given."""
         self.out_norms = nn.ModuleDict({str(i): nn.LayerNorm(widths[i]) for i in self.out_indices})
+        self.head = self.make_head(widths[-1], self.num_classes) if self.num_classes else None
         self.out_channels = tuple(widths[i] for i in self.out_indices)
         self.out_strides = tuple(4 << i for i in self.out_indices)
         self.train()
 
+    def make_head(self, width: int, classes: int) -> nn.Module:
+        """The released classifier, whose last layer is named `fc`."""
+        raise NotImplementedError
+
+    def convert(self, tensors: Tensors) -> Tensors:
+        """The family's converter: released keys to ours, with ours passed through."""
+        raise NotImplementedError
+
+    def steps(self) -> list[list[nn.Module]]:
+        """The modules that each stage runs, in order."""
+        return [[s.downsample, *s.blocks] for s in self.stages if isinstance(s, Stage)]
+
+    def as_map(self, state: Any) -> Tensor:
+        """The [B, H, W, C] map in what the steps pass along."""
+        return state
+
+    def to_level(self, x: Tensor, level: int, image_size: tuple[int, int]) -> Tensor:
+        """A stage's map at the stride of its level."""
+        return x
+
+    # Running
+
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """One normalised NCHW map for each of `out_indices`."""
-        outputs = {
-            i: _to_nchw(self.out_norms[str(i)](x))
-            for i, x in enumerate(self._run_stages(images, max(self.out_indices) + 1))
-            if i in self.out_indices
-        }
+        outputs, size = {}, (images.shape[-2], images.shape[-1])
+        for i, state in enumerate(self._run_stages(images, self._stages_needed)):
+            if i in self.out_indices:
+                x = self.to_level(self.as_map(state), i, size)
+                outputs[i] = _to_nchw(self.out_norms[str(i)](x))
+        if self.head is not None:
+            return (self.head(state).flatten(1),)
         return tuple(outputs[i] for i in self.out_indices)
 
     def forward_stages(self, images: Tensor) -> tuple[Tensor, ...]:
-        """All four NCHW maps, before any output norm."""
-        return tuple(_to_nchw(x) for x in self._run_stages(images, STAGES))
+        """All four NCHW maps, before any output norm or pyramid."""
+        return tuple(_to_nchw(self.as_map(state)) for state in self._run_stages(images, STAGES))
 
-    def _run_stages(self, images: Tensor, count: int) -> Iterator[Tensor]:
+    @property
+    def _stages_needed(self) -> int:
+        return max(self.out_indices, default=STAGES - 1) + 1
+
+    def _run_stages(self, images: Tensor, count: int) -> Iterator[Any]:
         fits = images.ndim == 4 and images.shape[1] == self.in_channels
         require(fits, "the input's shape", images.shape, f"[batch, {self.in_channels}, H, W]")
-        x = self.stem(images.permute(0, 2, 3, 1).contiguous())
-        for stage in self.stages[:count]:
-            x = stage(x, self.with_cp and torch.is_grad_enabled())
-            yield x
+        state = self.stem(images.permute(0, 2, 3, 1).contiguous())
+        recompute = self.with_cp and torch.is_grad_enabled()
+        for steps in self.steps()[:count]:
+            for step in steps:
+                state = _checkpointed(step, state) if recompute else step(state)
+            yield state
 
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)
@@ -145,10 +173,12 @@ class Backbone(BaseModule):
         """Those that are frozen, and those that no output needs, which DDP would wait for."""
         if self.frozen_stages >= 0:
             yield self.stem
-        for i, stage in enumerate(self.stages):
-            if i < self.frozen_stages or i > max(self.out_indices):
-                yield stage
+        for i, steps in enumerate(self.steps()):
+            if i < self.frozen_stages or i >= self._stages_needed:
+                yield from steps
         yield from (norm for i, norm in self.out_norms.items() if int(i) < self.frozen_stages)
+
+    # Weights
 
     def _init_steps(self, pretrained: bool) -> list[dict[str, Any]]:
         steps = [self.init_cfg] if isinstance(self.init_cfg, dict) else self.init_cfg or []
@@ -169,80 +199,32 @@ class Backbone(BaseModule):
         )
         return str(source)
 
+    @property
+    def normalisation(self) -> Normalisation:
+        """The input mean and std of the weights to load, or else of the arch's released ones."""
+        entry = identify(self.pretrained_source or "") or identify(SCHEME + self.name)
+        return entry.normalisation if entry else IMAGENET_INPUT
+
     def init_weights(self) -> None:
         """Apply `init_cfg`, once. The paper's random initialisation is done on construction."""
         if self._is_init:
             return
         initialize(self, self._init_steps(pretrained=False))
         if source := self.pretrained_source:
-            self.load_pretrained(source, self._init_steps(pretrained=True)[-1].get("prefix"))
+            load_pretrained(self, source, self._init_steps(pretrained=True)[-1].get("prefix"))
         else:
             print_log(f"{self.name} starts from random weights", "current")
         self._is_init: bool = True
 
-    @property
-    def name(self) -> str:
-        return f"{self.family}_{self.arch}"
 
-    def convert(self, tensors: Tensors) -> Tensors:
-        """The family's converter: released keys to ours, with ours passed through."""
-        raise NotImplementedError
-
-    def load_pretrained(self, source: str | os.PathLike[str], prefix: str | None = None) -> None:
-        """Fill the trunk from a classifier, backbone, detector or segmentor file, or raise."""
-        label = str(source)
-        tensors = unwrap(read_file(local_file(label)), label)
-        chosen = under(prefix.rstrip(".") + ".", tensors) if prefix else tensors
-        found = self.fit(under("backbone.", chosen) or chosen, label)
-        self.load_state_dict(found.fitting, strict=False)
-        fresh = [
-            key for key in self.out_norms.state_dict() if f"out_norms.{key}" not in found.fitting
-        ]
-        print_log(
-            f"{self.name}: loaded {len(found.fitting)} of the {len(tensors)} tensors in {label}; "
-            f"the other {len(tensors) - len(found.fitting)} are heads or constants; "
-            f"{len(fresh)} output-norm tensors start afresh",
-            "current",
-        )
-
-    def fit(self, tensors: Tensors, label: str) -> Match:
-        """Convert a backbone's tensors, and raise unless they fill the trunk exactly."""
-        try:
-            found = self._match(tensors)
-        except WeightsError as error:
-            raise WeightsError(f"{label} does not fit {self.name}: {error}") from None
-        if problems := found.problems():
-            fitting = [arch for arch in FAMILIES[self.family].archs if self._fits(arch, tensors)]
-            if fitting:
-                problems.append(f"It fits arch={some(map(repr, fitting))}, with default options.")
-            raise WeightsError("\n  ".join([f"{label} does not fit {self.name}:", *problems]))
-        return found
-
-    def recognises(self, tensors: Tensors) -> bool:
-        """Whether `tensors` are this family's, of any size, and not some other backbone's."""
-        trunk = {key for key in self.state_dict() if key.startswith("stages.")}
-        return bool(trunk & self.convert(tensors).keys())
-
-    def _match(self, tensors: Tensors) -> Match:
-        return match(self, self.convert(tensors), optional=r"out_norms\.")
-
-    def _fits(self, arch: str, tensors: Tensors) -> bool:
-        with torch.device("meta"):
-            other = type(self)(arch)
-        return not other._match(tensors).problems()
-
-
-def _is_int(value: object, low: int, high: float = float("inf")) -> bool:
-    return isinstance(value, int) and low <= value <= high
-
-
-def _stage_indices(value: int | Sequence[int]) -> tuple[int, ...]:
-    indices = tuple(value) if isinstance(value, Sequence) else (value,)
-    valid = all(_is_int(i, -STAGES, STAGES - 1) for i in indices)
-    stages = tuple(i % STAGES for i in indices) if valid else ()
-    distinct = stages and len(set(stages)) == len(stages)
-    require(distinct, "out_indices", value, "one or more distinct stages from 0 to 3")
-    return stages
+def _checkpointed(step: nn.Module, state: Any) -> Any:
+    """The non-reentrant form also works under DDP, and behind a frozen stem."""
+    return checkpoint(
+        step,
+        state,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), statistics_untouched(step)),
+    )
 
 
 def _to_nchw(x: Tensor) -> Tensor:

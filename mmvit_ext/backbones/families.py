@@ -6,7 +6,11 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import require
+from .convit.archs import CONVIT_ARCHS
 from .dat.archs import DAT_ARCHS
+from .datpp.archs import DATPP_ARCHS
+from .maxvit.archs import MAXVIT_ARCHS
+from .vig.archs import PVIG_ARCHS, VIG_ARCHS
 
 if TYPE_CHECKING:
     from .base import Backbone
@@ -19,7 +23,12 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
+    "maxvit": Family("MaxViT", "mmvit_ext.backbones.maxvit.model", MAXVIT_ARCHS),
     "dat": Family("DAT", "mmvit_ext.backbones.dat.model", DAT_ARCHS),
+    "datpp": Family("DATPlusPlus", "mmvit_ext.backbones.datpp.model", DATPP_ARCHS),
+    "convit": Family("ConViT", "mmvit_ext.backbones.convit.model", CONVIT_ARCHS),
+    "pvig": Family("PyramidViG", "mmvit_ext.backbones.vig.model", PVIG_ARCHS),
+    "vig": Family("ViG", "mmvit_ext.backbones.vig.model", VIG_ARCHS),
 }
 
 

@@ -58,12 +58,13 @@ def doctor() -> int:
 
 
 def show_list() -> int:
-    print(f"{'Backbone':26}{'Published top-1':17}{'Licence':14}Weights")
-    for name in list_backbones():
-        if entry := CATALOGUE.get(name):
+    print(f"{'Backbone (.tag: other weights)':32}{'Published top-1':17}{'Licence':14}Weights")
+    for backbone in list_backbones():
+        entries = {name: e for name, e in CATALOGUE.items() if name.partition(".")[0] == backbone}
+        for name, entry in entries.items():
             address = entry.url + " (unverified address)" * (not entry.url_verified)
-            print(f"{name:26}{entry.published_top1:<17}{entry.licence:14}{address}")
-        else:
-            print(f"{name:57}none released")
+            print(f"{name:32}{entry.published_top1 or '':<17}{entry.licence:14}{address}")
+        if not entries:
+            print(f"{backbone:63}none released")
     print("\nRecipes", *recipes(), sep="\n  ")
     return 0

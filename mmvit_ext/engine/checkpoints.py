@@ -10,6 +10,7 @@ from mmengine.logging import HistoryBuffer, print_log
 from torch import Tensor, nn
 
 from ..backbones.base import Backbone
+from ..backbones.pretrained import backbone_part, fit, recognises
 from ..errors import MMViTError, WeightsError
 from ..weights.cache import local_file
 from ..weights.loading import match, under
@@ -115,15 +116,17 @@ def load_model(model: nn.Module, tensors: Tensors, label: str, exact: bool) -> l
     With `exact`, the file must fill the model. Without, as for fine-tuning, whatever fits is
     taken and the rest is logged; but one of our backbones is never filled in part.
     """
-    tensors, untouched = dict(tensors), []
+    whole, untouched = tensors, []
     for prefix, backbone in backbones_of(model):
         theirs = under(prefix, tensors)
-        if not exact and not backbone.recognises(theirs):
-            untouched.append(backbone)
-            continue
-        fitting = backbone.fit(theirs, label).fitting
         tensors = {key: t for key, t in tensors.items() if not key.startswith(prefix)}
-        tensors |= {prefix + key: t for key, t in fitting.items()}
+        if backbone.num_classes:  # a released classifier holds this backbone and nothing else
+            theirs, tensors = backbone_part(whole), {}
+        if exact or recognises(backbone, theirs):
+            fitting = fit(backbone, theirs, label, adapt=not exact)
+            tensors |= {prefix + key: t for key, t in fitting.items()}
+        else:
+            untouched.append(backbone)
     found = match(model, tensors, optional=r"data_preprocessor\.")
     problems = "".join(f"\n  {problem}" for problem in found.problems())
     if not found.fitting or found.not_numbers or (exact and problems):

@@ -33,6 +33,9 @@ class PlainCheckpointHook(Hook):
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["meta"]["global_batch"] = runner.plan and runner.plan.global_batch
+        checkpoint["meta"]["trains_statistics"] = [
+            prefix for prefix, backbone in runner.backbones.items() if not backbone.norm_eval
+        ]
         make_plain(checkpoint)
 
 

@@ -16,11 +16,13 @@ from ..backbones.base import Backbone
 from ..data.layout import check_layout
 from ..errors import MMViTError, require
 from ..registry import RUNNERS
+from ..weights.catalogue import identify
 from . import checkpoints
 from .amp import keep_float32, prefer_bfloat16
 from .distributed import join_torchrun
 from .hooks import PlainCheckpointHook, ResultRecordHook, SameStatisticsHook
 from .plan import Plan, make_plan
+from .preprocessing import check_preprocessing
 from .sync_norm import norm_sharers, sync_on_cpu
 
 _HOST_LOOPS = {"EpochBasedTrainLoop": True, "IterBasedTrainLoop": False}  # name: by epoch
@@ -40,6 +42,7 @@ class Runner(mmengine.runner.Runner):
     plan: Plan | None = None
     loaded_from: str | None = None
     _fine_tuning = False
+    _resumed: dict[str, Any] | None = None  # read early, as the batch plan depends on it
     _load_from: str | None
     _resume: bool
     param_schedulers: Any
@@ -50,6 +53,10 @@ class Runner(mmengine.runner.Runner):
         while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
             model = model.module
         return model
+
+    @property
+    def backbones(self) -> dict[str, Backbone]:
+        return dict(checkpoints.backbones_of(self.bare_model))
 
     # Setting up
 
@@ -138,6 +145,9 @@ class Runner(mmengine.runner.Runner):
                 self._resume = False
         if self._resume:
             self.logger.info(f"Resuming from {self._load_from}")
+            self._resumed = checkpoints.read_checkpoint(str(self._load_from))
+        self._check_preprocessing()
+        self._settle_statistics()
         self._fine_tuning = not self._resume
         try:
             return super().train()
@@ -148,7 +158,29 @@ class Runner(mmengine.runner.Runner):
 
     def test(self) -> Any:
         check_start(self.cfg, training=False)
+        self._check_preprocessing()
         return super().test()
+
+    def _check_preprocessing(self) -> None:
+        for backbone in self.backbones.values():
+            source = (
+                self._load_from if identify(str(self._load_from)) else backbone.pretrained_source
+            )
+            if source and backbone.in_channels == 3 and self.cfg.get("check_preprocessing", True):
+                check_preprocessing(self.bare_model.data_preprocessor, str(source))
+
+    def _settle_statistics(self) -> None:
+        """Fixed statistics of random weights normalise nothing, and such a run ends in NaN."""
+        for prefix, backbone in self.backbones.items():
+            if self._resumed:
+                backbone.norm_eval &= prefix not in self._resumed["meta"].get(
+                    "trains_statistics", ()
+                )
+            elif backbone.norm_eval and not (backbone.pretrained_source or self._load_from):
+                self.logger.info(
+                    f"{backbone.name} has no pretrained statistics, so norm_eval is off"
+                )
+                backbone.norm_eval = False
 
     # Weights
 
@@ -157,7 +189,7 @@ class Runner(mmengine.runner.Runner):
         if self._resume:
             return
         if self._load_from:  # `load_checkpoint` initialises those that the file does not fill
-            for _, backbone in checkpoints.backbones_of(self.bare_model):
+            for backbone in self.backbones.values():
                 backbone.is_init = True
         super()._init_model_weights()
 
@@ -169,7 +201,10 @@ class Runner(mmengine.runner.Runner):
         revise_keys: Any = (),
     ) -> dict[str, Any]:
         """Read safely, always onto the CPU, and refuse a file that does not fit."""
-        checkpoint = checkpoints.read_checkpoint(str(filename))
+        checkpoint, self._resumed = (
+            self._resumed or checkpoints.read_checkpoint(str(filename)),
+            None,
+        )
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         tensors = checkpoint["state_dict"]
         for pattern, replacement in revise_keys:

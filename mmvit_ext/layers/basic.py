@@ -1,5 +1,9 @@
 """Small channels-last building blocks."""
 
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,7 +22,17 @@ class Conv(nn.Conv2d):
     """`nn.Conv2d` on [B, H, W, C] maps."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return self.convolve(x, self.weight, self.bias)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """This layer's convolution with other weights, such as folded ones."""
+        x = self.pad(x).permute(0, 3, 1, 2)
+        x = F.conv2d(x, weight, bias, self.stride, self.padding, groups=self.groups)
+        return x.permute(0, 2, 3, 1)
+
+    def pad(self, x: Tensor) -> Tensor:
+        """Any padding that depends on the map's size."""
+        return x
 
 
 class PatchConv(Conv):
@@ -27,9 +41,19 @@ class PatchConv(Conv):
     def __init__(self, in_channels: int, out_channels: int, size: int, bias: bool = True) -> None:
         super().__init__(in_channels, out_channels, size, size, bias=bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def pad(self, x: Tensor) -> Tensor:
         bottom, right = (-side % self.stride[0] for side in x.shape[1:3])
-        return super().forward(F.pad(x, (0, 0, 0, right, 0, bottom)) if bottom or right else x)
+        return F.pad(x, (0, 0, 0, right, 0, bottom)) if bottom or right else x
+
+
+class SpatialMean(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean((1, 2), keepdim=True)
+
+
+def named(**modules: nn.Module) -> nn.Sequential:
+    """A sequence whose keys are words, not numbers."""
+    return nn.Sequential(OrderedDict(modules))
 
 
 class Mlp(nn.Module):
@@ -77,3 +101,14 @@ class TransformerBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.residual(x, self.attn(self.norm1(x)))
         return self.residual(x, self.mlp(self.norm2(x)))
+
+
+def initialise(
+    root: nn.Module, draw: Callable[[Tensor], object], kinds: Any = (nn.Linear, nn.Conv2d)
+) -> None:
+    """Draw the weights of every layer of these kinds, and zero their biases."""
+    for module in root.modules():
+        if isinstance(module, kinds):
+            draw(module.weight)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)

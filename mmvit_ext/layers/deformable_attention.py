@@ -1,5 +1,7 @@
 """Deformable attention (Xia et al., CVPR 2022)."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -41,7 +43,8 @@ class DeformableAttention(nn.Module):
 
     A map of any size has ⌈side / key_stride⌉ keys along each axis, and is not padded. The bias
     table keeps its pretraining size and is sampled in normalised coordinates, so it stretches
-    over the map. `table_side=None` turns the bias off, and `offsets=False` the offsets.
+    over the map. `table_side=None` turns the bias off, and `offsets=False` the offsets. An offset
+    is at most `offset_range` half key spacings; with `math.inf`, keys are clamped to the map.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class DeformableAttention(nn.Module):
         *,
         kernel: int,
         key_stride: int,
-        offset_range: float | None,
+        offset_range: float,
         offsets: bool,
         table_side: int | None,
     ) -> None:
@@ -86,7 +89,7 @@ class DeformableAttention(nn.Module):
             span = self.key_span(keys)
             index = torch.arange(keys, device=q.device, dtype=offset.dtype).view(shape)
             reference = (2 * index + 1) / span - 1
-            if self.offset_range is None:
+            if self.offset_range == math.inf:
                 axes.append((reference + offset).clamp(-1, 1))
             else:
                 axes.append(reference + offset.tanh() * (self.offset_range / span))

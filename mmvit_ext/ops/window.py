@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .attention import attention_gradients, split_heads
 from .precision import at_least_float32, no_autocast
 from .tiling import ceil_div, even_slices, tile_elements
 
@@ -77,11 +78,6 @@ def window_attention(qkv: Tensor, bias: Tensor, key_mask: Tensor | None, scale: 
     return _WindowAttention.apply(qkv, bias, key_mask, scale)
 
 
-def _heads(x: Tensor, parts: int, heads: int) -> Tensor:
-    """[groups, N, parts · C] to a [parts, groups, heads, N, d] view."""
-    return x.unflatten(-1, (parts, heads, -1)).permute(2, 0, 3, 1, 4)
-
-
 def _masked(bias: Tensor, key_mask: Tensor | None, part: slice) -> Tensor:
     if key_mask is None:
         return bias[None]
@@ -89,12 +85,6 @@ def _masked(bias: Tensor, key_mask: Tensor | None, part: slice) -> Tensor:
 
 
 class _WindowAttention(torch.autograd.Function):
-    """Fused forward, and a tiled backward that recomputes the scores.
-
-    Given a bias that needs a gradient, `scaled_dot_product_attention` would leave its fused CPU
-    kernel and keep every score. Here it sees a constant, and only the inputs are saved.
-    """
-
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, bias: Tensor, key_mask: Tensor | None, scale: float) -> Any:
         ctx.save_for_backward(qkv, bias, key_mask)
@@ -104,10 +94,10 @@ class _WindowAttention(torch.autograd.Function):
         bias = bias.detach().to(qkv.dtype).contiguous()
         with no_autocast(qkv):
             for part in even_slices(groups, tile_elements(qkv) // bias.numel()):
-                q, k, v = _heads(qkv[part].detach(), 3, heads)
+                q, k, v = split_heads(qkv[part].detach(), 3, heads)
                 mask = _masked(bias, key_mask, part)
                 attended = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-                _heads(out[part], 1, heads)[0].copy_(attended)
+                split_heads(out[part], 1, heads)[0].copy_(attended)
         return out
 
     @staticmethod
@@ -118,16 +108,12 @@ class _WindowAttention(torch.autograd.Function):
         grad_qkv, grad_bias = qkv.new_empty(qkv.shape), torch.zeros_like(bias)
         with no_autocast(qkv):
             for part in even_slices(qkv.shape[0], tile_elements(qkv) // 4 // bias.numel()):
-                q, k, v = _heads(qkv[part], 3, heads).contiguous().to(bias.dtype)
-                grad_out = _heads(grad[part], 1, heads)[0].contiguous().to(bias.dtype)
-                scores = torch.add(_masked(bias, key_mask, part), q @ k.mT, alpha=ctx.scale)
-                weights = scores.softmax(-1)
-                grad_scores = (grad_out @ v.mT).mul_(weights)
-                grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
+                q, k, v = split_heads(qkv[part], 3, heads)
+                mask, grad_out = _masked(bias, key_mask, part), split_heads(grad[part], 1, heads)[0]
+                *grads, grad_scores = attention_gradients(q, k, v, mask, grad_out, ctx.scale)
+                for target, source in zip(
+                    split_heads(grad_qkv[part], 3, heads), grads, strict=True
+                ):
+                    target.copy_(source)
                 grad_bias += grad_scores.sum(0)
-                grad_scores *= ctx.scale
-                grad_q, grad_k, grad_v = _heads(grad_qkv[part], 3, heads)
-                grad_q.copy_(grad_scores @ k)
-                grad_k.copy_(grad_scores.mT @ q)
-                grad_v.copy_(weights.mT @ grad_out)
         return grad_qkv, grad_bias, None, None

@@ -104,5 +104,5 @@ def examine() -> Iterator[Finding]:
     yield _check("host configs", _host_bases)
     yield _check("devices", _devices)
     yield _check("mmcv operators", _operators)
-    yield Finding("attention", "fused windows and tiled deformable attention, in plain torch")
+    yield Finding("our operators", "fused and tiled, in plain torch; nothing to compile")
     yield _check("weights cache", _cache)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DATArch:
-    """`blocks` has a letter for each block: L window, S shifted window, D deformable."""
+    """`blocks` has a letter for each: L window, S shifted, N neighbourhood, D deformable."""
 
     width: int
     blocks: tuple[str, str, str, str]
-    groups: tuple[int, int, int, int]  # the first two are ours: released models deform later
+    groups: tuple[int, int, int, int]  # in DAT the first two are ours: it deforms only later
     window: int = 7
     image_size: int = 224  # of pretraining; it fixes the deformable bias tables
+    key_strides: tuple[int, int, int, int] = (1, 1, 1, 1)
+    offset_range: float = 2.0
 
 
 _DEEP = ("LS", "LS", "LD" * 9, "LD")

@@ -6,8 +6,10 @@ from ...weights.loading import Rule, apply_rules
 from ...weights.reading import Tensors
 
 _BLOCK = r"(stages\.\d\.blocks\.\d+)"
-_RULES: list[Rule] = [
-    (r"cls_(norm|head)\.|.*\.(relative_position_index|attn_mask)$", None),
+RULES: list[Rule] = [
+    (r".*\.(relative_position_index|attn_mask)$", None),
+    (r"cls_norm\.", "head."),
+    (r"cls_head\.", "head.fc."),
     (r"patch_proj\.0\.", "stem.conv."),
     (r"patch_proj\.1\.", "stem."),
     *((rf"down_projs\.{s}\.0\.", f"stages.{s + 1}.downsample.conv.") for s in range(3)),
@@ -29,9 +31,9 @@ _RULES: list[Rule] = [
 
 
 def convert_dat(tensors: Tensors) -> Tensors:
-    if any("local_perception_units" in key for key in tensors):
+    if any("local_perception_units" in key or ".lpu." in key for key in tensors):
         raise WeightsError(
             "it is a DAT++ file. The two generations share key names but not arithmetic, and "
-            "mmvit_ext.DAT needs the CVPR 2022 weights."
+            "mmvit_ext.DAT needs the CVPR 2022 weights. Use mmvit_ext.DATPlusPlus (datpp_*)."
         )
-    return apply_rules(tensors, _RULES)
+    return apply_rules(tensors, RULES)

@@ -1,0 +1,1 @@
+"""ConViT: Vision Transformers with Soft Convolutional Inductive Biases (ICML 2021)."""

@@ -1,0 +1,1 @@
+"""MaxViT: Multi-Axis Vision Transformer (Tu et al., ECCV 2022)."""

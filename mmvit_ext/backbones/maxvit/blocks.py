@@ -1,0 +1,128 @@
+"""MaxViT's convolutional parts and block, in the official and torchvision flavours."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...layers.basic import Conv, Mlp, Residual, SpatialMean, TransformerBlock, named
+from ...layers.norm import ConvNorm
+from ...layers.window_attention import WindowAttention
+
+_HEAD_WIDTH = 32
+
+
+class SameConv(Conv):
+    """A 3×3 convolution of stride 2, padded as TensorFlow does: an even side only at its end."""
+
+    def pad(self, x: Tensor) -> Tensor:
+        return F.pad(x, (0, 0, x.shape[2] % 2, 1, x.shape[1] % 2, 1))
+
+
+@dataclass(frozen=True)
+class Flavour:
+    """Builds the parts in which the two sets of released weights differ."""
+
+    torchvision: bool
+    norm_class: Any
+
+    @property
+    def gelu(self) -> str:
+        return "none" if self.torchvision else "tanh"
+
+    def norm(self, width: int) -> Any:
+        return self.norm_class(width, eps=1e-3, momentum=0.01)
+
+    def conv3(self, source: int, width: int, stride: int, **options: Any) -> Conv:
+        if stride == 2 and not self.torchvision:
+            return SameConv(source, width, 3, 2, **options)
+        return Conv(source, width, 3, stride, 1, **options)
+
+    def attention_layer(self, width: int, size: int, grid: bool, drop_rate: float) -> nn.Module:
+        scale = width**-0.5 if self.torchvision else None
+        attn = WindowAttention(width, width // _HEAD_WIDTH, size, grid=grid, scale=scale)
+        return TransformerBlock(width, attn, Mlp(width, self.gelu), drop_rate)
+
+
+class Shortcut(nn.Module):
+    """Halves the resolution by averaging, and projects where the flavour does."""
+
+    def __init__(self, source: int, width: int, flavour: Flavour) -> None:
+        super().__init__()
+        # The official pool averages the real pixels of an odd side; timm's counts the padding.
+        self.pool = (
+            nn.AvgPool2d(3, 2, 1) if flavour.torchvision else nn.AvgPool2d(2, ceil_mode=True)
+        )
+        projects = source != width or flavour.torchvision
+        self.proj = Conv(source, width, 1) if projects else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj(self.pool(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+
+
+class MBConv(nn.Module):
+    """Expand, depthwise convolution, squeeze-and-excitation, project. `source` makes it halve."""
+
+    def __init__(self, width: int, source: int | None, flavour: Flavour, drop_rate: float) -> None:
+        super().__init__()
+        wide, stride = 4 * width, 2 if source else 1
+        self.shortcut = Shortcut(source, width, flavour) if source else nn.Identity()
+        self.norm = flavour.norm(source or width)
+        self.expand = ConvNorm(Conv(source or width, wide, 1, bias=False), flavour.norm(wide))
+        depthwise = flavour.conv3(wide, wide, stride, groups=wide, bias=False)
+        self.depthwise = ConvNorm(depthwise, flavour.norm(wide))
+        self.act = nn.GELU(flavour.gelu)
+        self.se = named(
+            pool=SpatialMean(),
+            fc1=nn.Linear(wide, width // 4),
+            act=nn.SiLU(),
+            fc2=nn.Linear(width // 4, wide),
+            gate=nn.Sigmoid(),
+        )
+        self.project = Conv(wide, width, 1)
+        self.residual = Residual(drop_rate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = self.act(self.depthwise(self.act(self.expand(x, before=self.norm))))
+        return self.residual(self.shortcut(x), self.project(wide * self.se(wide)))
+
+
+class MaxViTBlock(nn.ModuleDict):
+    """The parts that `layout` names, in its order. `source` makes the block halve the map.
+
+    A second window layer takes the grid layer's name, and so its pretrained weights. Unless MBConv
+    comes first, its shortcut alone does the halving.
+    """
+
+    def __init__(
+        self,
+        layout: str,
+        parallel: bool,
+        width: int,
+        source: int | None,
+        size: int,
+        flavour: Flavour,
+        drop_rate: float,
+    ) -> None:
+        super().__init__()
+        self.parallel = parallel
+        if source and layout[0] != "M":
+            self["shortcut"], source = Shortcut(source, width, flavour), None
+        for part in layout:
+            if part == "M":
+                self["mbconv"] = MBConv(width, source, flavour, drop_rate)
+            else:
+                name = "grid" if part == "G" or "window" in self else "window"
+                self[name] = flavour.attention_layer(width, size, part == "G", drop_rate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shared = None  # in parallel, the input of both attention layers
+        for part in self.values():
+            if not (self.parallel and isinstance(part, TransformerBlock)):
+                x = part(x)
+            elif shared is None:
+                shared, x = x, part(x)
+            else:
+                x = x + (part(shared) - shared)
+        return x
