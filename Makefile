@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint gpu-check bench
+.PHONY: demo test test-full lint gpu-check learn slurm-check
 
 demo: $(VENV)/.hosts
 	$(BIN)/mmvit demo
@@ -23,8 +23,14 @@ lint: $(VENV)/.tools
 gpu-check: $(if $(VENV),$(VENV)/.tools)
 	$(if $(VENV),$(BIN)/python,$(PYTHON)) -m pytest -m gpu
 
-bench: $(VENV)/.tools
-	$(BIN)/python benchmarks/backbones.py
+learn: $(VENV)/.tools
+	$(BIN)/pytest -m learn -n 2 -rP --show-capture=stdout
+
+# Starts a one-node Slurm on loopback. Debian's packages are installed if absent, which needs root.
+slurm-check: $(VENV)/.tools
+	test -x /usr/sbin/slurmd || { apt-get update && \
+		apt-get install -y --no-install-recommends munge slurm-client slurmctld slurmd; }
+	$(BIN)/pytest -m slurm
 
 # The hosts bring the OpenCV build that needs libGL. Where that is absent, the headless one serves.
 $(VENV)/.hosts: pyproject.toml setup.py

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import mmvit_ext  # noqa: F401  (before any host, as in a user's script)
 from mmvit_ext.data.shapes import generate
+from mmvit_ext.tasks.miniature import write_miniature
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -21,6 +22,14 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch-home"))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def miniature(shapes, tmp_path):
+    """Writes the demo's form of a main recipe, on the small generated data set."""
+    return lambda recipe: str(
+        write_miniature(recipe, shapes, tmp_path / "configs" / f"{recipe}.py")
+    )
 
 
 @pytest.fixture(scope="session")

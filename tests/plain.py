@@ -32,6 +32,49 @@ def window_attention(qkv, table, shift=0, grid=False):
     return out.unflatten(1, (height, width))
 
 
+def neighbourhood_attention(q, kv, table):
+    """Dense attention in which each query may meet only the keys of its own window."""
+    _, height, width, _ = q.shape
+    size = (table.shape[-1] + 1) // 2
+    near, entries = True, []
+    for cells, side in zip(
+        torch.cartesian_prod(torch.arange(height), torch.arange(width)).T,
+        (height, width),
+        strict=True,
+    ):
+        first = (cells - size // 2).clamp(0, side - size)[:, None]
+        near = near & (cells >= first) & (cells < first + size)
+        entries.append((cells - cells[:, None] + size - 1).clamp(0, 2 * size - 2))
+    bias = table[:, entries[0], entries[1]].masked_fill(~near, -torch.inf)
+    return attend(q.flatten(1, 2), *kv.flatten(1, 2).chunk(2, -1), bias[None]).view(q.shape)
+
+
+def positional_weights(height, width, weight, bias):
+    """ConViT's [heads, N, N] positional attention."""
+    cells = torch.cartesian_prod(torch.arange(height), torch.arange(width)).to(weight.dtype)
+    dy, dx = (cells - cells[:, None]).unbind(-1)
+    return (
+        F.linear(torch.stack([dx, dy, dx**2 + dy**2], -1), weight, bias).movedim(-1, 0).softmax(-1)
+    )
+
+
+def gated_attention(layer, x):
+    """The released GPSA: mix two dense maps, renormalise, and apply."""
+    parts = (*layer.qk(x).chunk(2, -1), layer.v(x))
+    q, k, v = (t.flatten(1, 2).unflatten(2, (layer.heads, -1)).transpose(1, 2) for t in parts)
+    content = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
+    position = positional_weights(*x.shape[1:3], layer.pos_proj.weight, layer.pos_proj.bias)
+    gate = layer.gating_param.sigmoid()[:, None, None]
+    mixed = (1 - gate) * content + gate * position
+    return layer.proj((mixed / mixed.sum(-1, keepdim=True) @ v).transpose(1, 2).reshape(x.shape))
+
+
+def nearest_neighbours(nodes, candidates, k, dilation, relative_pos=0):
+    u, v = F.normalize(nodes, dim=-1), F.normalize(candidates, dim=-1)
+    distance = (u[:, :, None] - v[:, None]).square().sum(-1) + relative_pos
+    return distance.argsort(-1)[..., : k * dilation : dilation]
+
+
 def deformable_attention(q, k, v, positions, table, axes):
     """Samples the table at every query's displacement from every key."""
     batch, height, width, _ = q.shape

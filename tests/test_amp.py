@@ -20,9 +20,9 @@ def spy(monkeypatch, owner, method):
     return results
 
 
-def amp_runner(recipe, data, **options):
+def amp_runner(config, **options):
     options = {"log_level": "ERROR", **options}
-    runner = Training(config=recipe, data_root=data, amp=True, cfg_options=options).build()
+    runner = Training(config=config, amp=True, cfg_options=options).build()
     assert runner.train_loop.max_iters
     runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     return runner
@@ -45,8 +45,8 @@ def step(runner):
     return batch
 
 
-def test_the_rois_that_reach_roi_align_are_the_sampled_boxes(shapes, monkeypatch):
-    runner = amp_runner("dat_nano_maskrcnn_shapes", shapes / "coco")
+def test_the_rois_that_reach_roi_align_are_the_sampled_boxes(miniature, monkeypatch):
+    runner = amp_runner(miniature("dat_maskrcnn_coco"))
     model, arrived = runner.model, []
     samples = spy(monkeypatch, model.roi_head.bbox_sampler, "sample")
     proposals = spy(monkeypatch, model.rpn_head, "predict_by_feat")
@@ -62,16 +62,8 @@ def test_the_rois_that_reach_roi_align_are_the_sampled_boxes(shapes, monkeypatch
     assert {level.dtype for call in anchors for level in call} == {torch.float32}
 
 
-def test_retinanet_predicts_from_float32_anchors(shapes, monkeypatch):
-    small = {
-        "model.backbone.arch": "nano",
-        "model.neck.in_channels": [64, 128, 256],
-        "model.test_cfg.score_thr": 0,
-        "train_dataloader.num_workers": 0,
-        "train_dataloader.dataset.metainfo.classes": ("disc", "square", "triangle"),
-        "train_dataloader.dataset.pipeline.2.scale": (128, 96),
-    }
-    runner = amp_runner("dat_retinanet_coco", shapes / "coco", **small)
+def test_retinanet_predicts_from_float32_anchors(miniature, monkeypatch):
+    runner = amp_runner(miniature("dat_retinanet_coco"), **{"model.test_cfg.score_thr": 0})
     anchors = spy(monkeypatch, runner.model.bbox_head.prior_generator, "grid_priors")
     batch = step(runner)
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
@@ -80,8 +72,8 @@ def test_retinanet_predicts_from_float32_anchors(shapes, monkeypatch):
     assert {found.bboxes.dtype, *(x.dtype for call in anchors for x in call)} == {torch.float32}
 
 
-def test_upernet(shapes):
-    step(amp_runner("dat_nano_upernet_shapes", shapes / "ade"))
+def test_upernet(miniature):
+    step(amp_runner(miniature("dat_upernet_ade20k")))
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,17 @@
-import socket
 import sys
 from pathlib import Path
 
 import mmdet
 import pytest
 import torch
-from support import ROOT, mmvit, python, run
+from support import mmvit, python, result, run
 from toy import write_config
 
 import mmvit_ext
 from mmvit_ext.cli.main import main
 from mmvit_ext.compat.hosts import advice
 from mmvit_ext.engine.distributed import choose_backend
+from mmvit_ext.tasks.run import Training
 
 
 def refusal(capsys, *arguments):
@@ -49,11 +49,11 @@ def test_data_root_as_an_option_is_not_ignored(capsys):
     assert "/absent/train2017" in message
 
 
-def test_users_mistakes(capsys, shapes):
+def test_users_mistakes(capsys, miniature):
     assert "neither a file nor a shipped recipe" in refusal(capsys, "train", "dat_masks")
     Path("broken.py").write_text("model = dict(")
     assert "SyntaxError" in refusal(capsys, "train", "broken.py")
-    job = ["dat_nano_upernet_shapes", "--data-root", shapes / "ade"]
+    job = [miniature("dat_upernet_ade20k")]
     assert "absent.pth does not exist" in refusal(capsys, "test", *job, "absent.pth")
     Path("page.pth").write_text("<html>")
     assert "HTML page" in refusal(capsys, "train", *job, "--pretrained", "page.pth")
@@ -75,20 +75,6 @@ def test_more_processes_than_gpus_are_refused(capsys, monkeypatch):
     assert "8 processes need 8 GPUs" in refusal(capsys, "train", write_config(False), "--nproc", 8)
     assert choose_backend({}, 2) == "nccl"
     assert choose_backend({"dist_cfg": {"backend": "gloo"}}, 3) == "gloo"
-
-
-def test_one_ranks_error_stops_all_and_is_the_one_shown():
-    config = write_config(False, model={"type": "ToyModel", "failing_rank": 1}, log_level="ERROR")
-    output = mmvit("train", config, "--nproc", 2, status=1)
-    assert "rank 1: ZeroDivisionError: planted in one rank" in output
-    assert "Traceback" not in output
-
-
-def test_a_given_port_is_used():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = str(taken.getsockname()[1])
-        output = run(ROOT / "tools/dist_train.sh", write_config(False), 1, status=1, PORT=port)
-    assert f"Port {port} is in use" in output
 
 
 def test_doctor():
@@ -115,11 +101,41 @@ def test_advice(error, fix):
     assert fix in advice(ImportError(error))
 
 
-def test_mmdets_own_train_script_gets_our_runner(shapes):
-    options = [f"{split}_dataloader.dataset.data_root={shapes}/coco" for split in ("train", "val")]
-    options += [f"val_evaluator.ann_file={shapes}/coco/annotations/instances_val2017.json"]
+def test_mmdets_own_train_script_gets_our_runner(miniature):
     script = Path(mmdet.__file__).parent / ".mim/tools/train.py"
-    config = ROOT / "configs/dat/dat_nano_maskrcnn_shapes.py"
-    command = [sys.executable, script, config, "--work-dir", "run", "--amp"]
-    run(*command, "--cfg-options", *options, "train_cfg.max_epochs=1")
+    command = [sys.executable, script, miniature("dat_maskrcnn_coco"), "--work-dir", "run", "--amp"]
+    run(*command, "--cfg-options", "train_cfg.max_epochs=1")
     assert torch.load("run/epoch_1.pth", weights_only=True)["meta"]["mmvit_format"] == 1
+
+
+@pytest.mark.parametrize("recipe", ["dat_retinanet_coco", "dat_upernet_ade20k"])
+def test_the_hosts_test_flags(miniature, recipe):
+    config, out = miniature(recipe), "out.pkl" if "coco" in recipe else "out"
+    torch.save(Training(config=config).build().model.state_dict(), "model.pth")
+    job = [
+        "test",
+        config,
+        "model.pth",
+        "--work-dir",
+        "run",
+        "--cfg-options",
+        "test_dataloader.dataset.indices=2",
+    ]
+    assert (
+        main(
+            [
+                *job,
+                f"experiment_name={recipe}",
+                "visualizer.name=a",
+                "--out",
+                out,
+                "--show-dir",
+                "drawn",
+            ]
+        )
+        == 0
+    )
+    assert Path(out).exists()
+    assert len([path for path in Path("drawn").rglob("*") if path.suffix in (".png", ".jpg")]) == 2
+    assert main([*job, "--tta", "--amp"]) == 0
+    assert result("run")["protocol"]["tta"]

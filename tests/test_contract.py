@@ -24,6 +24,13 @@ def loss(outputs):
     )
 
 
+def assert_sensitive_steps_in_float32(name, trace):
+    """DAT's coordinates, ConViT's positional scores and ViG's distances."""
+    steps = {"dat": ["grid_sampler", "floor"], "convit": ["_softmax"], "vig": ["topk"]}
+    for step in (step for family in steps if family in name for step in steps[family]):
+        assert trace.dtypes(step) == {torch.float32}
+
+
 def untrained(net):
     return [key for key, p in net.named_parameters() if p.requires_grad and p.grad is None]
 
@@ -42,6 +49,12 @@ def test_any_size(name, height, width):
         assert x.is_contiguous()
         assert x.isfinite().all()
     loss(outputs).backward()
+    assert all(p.grad.isfinite().all() for p in net.parameters() if p.requires_grad)
+
+
+def test_a_single_pixel_trains(name):
+    net = create_backbone(name)
+    loss(net(torch.randn(1, 3, 1, 1))).backward()
     assert all(p.grad.isfinite().all() for p in net.parameters() if p.requires_grad)
 
 
@@ -114,6 +127,62 @@ def test_drop_path_acts_in_training_alone(name):
     assert torch.equal(net.eval()(images)[-1], net(images)[-1])
 
 
+def test_norm_eval_fixes_the_statistics_and_still_trains_the_gains(name):
+    net = create_backbone(name, norm_eval=True).train()
+    before = copy.deepcopy(dict(net.named_buffers()))
+    loss(net(torch.randn(2, 3, 64, 64))).backward()
+    torch.testing.assert_close(dict(net.named_buffers()), before)
+    assert not untrained(net)
+
+
+def test_nothing_goes_stale(name):
+    """After each way of changing weights, a used model equals a new one with the same state."""
+    net, images = create_backbone(name).double().eval(), torch.randn(1, 3, 40, 70).double()
+
+    def step():
+        loss(net.train()(images.repeat(2, 1, 1, 1))).backward()
+        torch.optim.SGD(net.parameters(), lr=1e-4).step()
+
+    def swap_as_ema_does():
+        for tensor in net.state_dict().values():
+            tensor.data.copy_(tensor * 0.9)
+
+    def load():
+        net.load_state_dict(create_backbone(name).state_dict())
+
+    for change in (step, load, swap_as_ema_does, lambda: net.float().double()):
+        with torch.inference_mode():
+            net.eval()(images)
+        change()
+        fresh = create_backbone(name).double().eval()
+        fresh.load_state_dict(net.state_dict())
+        torch.testing.assert_close(net.eval()(images), fresh(images), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("channels", [1, 4, 6])
+def test_rgb_weights_serve_other_channels(name, channels):
+    rgb, grey = create_backbone(name).double().eval(), torch.randn(1, 1, 40, 40).double()
+    torch.save(rgb.state_dict(), "rgb.pth")
+    other = create_backbone(name, "rgb.pth", in_channels=channels).double().eval()
+    outputs = other(grey.repeat(1, channels, 1, 1)), rgb(grey.repeat(1, 3, 1, 1))
+    assert max(map(relative_error, *outputs)) < 1e-5
+
+
+def test_a_classifier_and_a_backbone_take_each_others_weights(name):
+    classifier = create_backbone(name, num_classes=7)
+    (logits,) = classifier(torch.randn(2, 3, 40, 70))
+    assert logits.shape == (2, 7)
+    loss([logits]).backward()
+    assert not untrained(classifier)
+    torch.save(classifier.state_dict(), "seven.pth")
+    images = torch.randn(1, 3, 33, 33)
+    for options in ({}, {"num_classes": 3}):
+        other = create_backbone(name, "seven.pth", **options).eval()
+        torch.testing.assert_close(
+            other.forward_stages(images), classifier.eval().forward_stages(images)
+        )
+
+
 def test_other_input_channels(name):
     net = create_backbone(name, in_channels=6)
     assert len(net(torch.randn(2, 6, 32, 32))) == 4
@@ -130,10 +199,12 @@ def test_copies(name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_on_the_cpu(name, dtype):
-    net, images = create_backbone(name, norm_eval=True), torch.randn(2, 3, 65, 96)
+    # With every candidate a neighbour, rounding cannot change ViG's graph.
+    net = create_backbone(name, norm_eval=True, **({"k": 49} if "vig" in name else {}))
+    images = torch.randn(2, 3, 65, 96)
     with torch.autocast("cpu", dtype), Trace() as trace:
         outputs = net(images)
-    assert trace.dtypes("grid_sampler") <= {torch.float32}
+    assert_sensitive_steps_in_float32(name, trace)
     assert max(map(relative_error, outputs, net(images))) < 0.05
     (loss(outputs) / 1000).backward()
     assert all(p.grad.isfinite().all() for p in net.parameters() if p.requires_grad)
@@ -146,9 +217,8 @@ def test_autocast_on_fake_cuda(name, dtype):
         with Trace() as trace, torch.no_grad():
             outputs = net(torch.randn(2, 3, 65, 96))
     assert [x.device.type for x in outputs] == ["cuda"] * 4
-    assert dtype in trace.dtypes("mm")
-    if name.startswith("dat"):
-        assert trace.dtypes("grid_sampler") == trace.dtypes("floor") == {torch.float32}
+    assert dtype in trace.dtypes("mm") | trace.dtypes("convolution")
+    assert_sensitive_steps_in_float32(name, trace)
 
 
 @pytest.mark.parametrize("host", ["mmdet", "mmseg", "mmpretrain"])

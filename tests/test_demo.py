@@ -7,7 +7,9 @@ from mmvit_ext.cli.main import main
 
 def test_the_demo_learns():
     output = mmvit("demo", "--work-dir", "my demo")
-    detector, segmentor = (result(f"my demo/{name}")["metrics"] for name in ("maskrcnn", "upernet"))
+    detector, segmentor = (
+        result(f"my demo/{name}")["metrics"] for name in ("dat_maskrcnn_coco", "dat_upernet_ade20k")
+    )
     assert min(detector["coco/bbox_mAP_50"], detector["coco/segm_mAP_50"]) >= 0.5
     assert segmentor["mIoU"] >= 50
     assert f"mask AP {detector['coco/segm_mAP']:.3f}" in output

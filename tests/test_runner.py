@@ -94,27 +94,76 @@ def test_testing_a_checkpoint_that_does_not_fit_is_an_error():
         Evaluation(config=other, checkpoint="run/iter_6.pth").run()
 
 
-def fine_tune(shapes, tensors, pretrained):
+def fine_tune(miniature, tensors, pretrained):
     torch.save({"state_dict": tensors}, "whole.pth")
     options = {"load_from": "whole.pth", "train_cfg.max_iters": 0, "log_level": "ERROR"}
-    job = {"data_root": shapes / "ade", "pretrained": pretrained, "cfg_options": options}
-    return train("dat_nano_upernet_shapes", **job).model
+    job = {"pretrained": pretrained, "cfg_options": options}
+    return train(miniature("dat_upernet_ade20k"), **job).model
 
 
-def test_fine_tuning_needs_no_pretrained_file_and_takes_what_fits(shapes):
-    source = fine_tune(shapes, {"decode_head.conv_seg.bias": torch.ones(5)}, "none").state_dict()
+def test_fine_tuning_needs_no_pretrained_file_and_takes_what_fits(miniature):
+    source = fine_tune(miniature, {"decode_head.conv_seg.bias": torch.ones(5)}, "none").state_dict()
     source["decode_head.conv_seg.bias"] = torch.ones(150)
-    model = fine_tune(shapes, source, "absent.pth")
+    model = fine_tune(miniature, source, "absent.pth")
     assert torch.equal(model.backbone.stem.conv.weight, source["backbone.stem.conv.weight"])
     del source["backbone.stages.1.blocks.0.mlp.fc1.bias"]
     with pytest.raises(WeightsError, match=r"stages\.1\.blocks\.0\.mlp\.fc1\.bias"):
-        fine_tune(shapes, source, "none")
+        fine_tune(miniature, source, "none")
 
 
-def test_fine_tuning_from_another_backbones_model_keeps_the_pretrained_weights(shapes):
+def test_fine_tuning_from_another_backbones_model_keeps_the_pretrained_weights(miniature):
     trunk = create_backbone("dat_nano").state_dict()
     torch.save(trunk, "trunk.pth")
-    resnet = {"backbone.conv1.weight": torch.ones(1), "decode_head.conv_seg.bias": torch.ones(5)}
-    model = fine_tune(shapes, resnet, "trunk.pth")
+    swin = {
+        "backbone.stages.0.blocks.0.norm1.bias": torch.ones(32),
+        **{f"backbone.ffn.{i}": torch.ones(1) for i in range(9)},
+        "decode_head.conv_seg.bias": torch.ones(5),
+    }
+    model = fine_tune(miniature, swin, "trunk.pth")
     torch.testing.assert_close(model.backbone.state_dict(), trunk)
     assert model.decode_head.conv_seg.bias.tolist() == [1] * 5
+
+
+def test_fixed_statistics_need_pretrained_weights_and_a_resumed_run_keeps_the_choice(miniature):
+    config, options = miniature("pvig_retinanet_coco"), {"train_cfg.max_epochs": 1}
+    torch.save(create_backbone("pvig_nano").state_dict(), "trunk.pth")
+    assert train(config, "a", options, pretrained="trunk.pth").model.backbone.norm_eval
+    assert not train(config, "b", options).model.backbone.norm_eval
+    assert train(config, "a", options, resume="auto").model.backbone.norm_eval
+    assert not train(
+        config, "b", options, resume="auto", pretrained="trunk.pth"
+    ).model.backbone.norm_eval
+
+
+@pytest.mark.parametrize(
+    ("recipe", "source", "change"),
+    [
+        ("pvig_maskrcnn_coco", "mmvit://pvig_small", {"mean": [123.675, 116.28, 103.53]}),
+        ("pvig_upernet_ade20k", "downloads/pvig_s_82.1.pth.tar", {"bgr_to_rgb": False}),
+        ("maxvit_retinanet_coco", "mmvit://maxvit_tiny_384", {}),
+        ("dat_upernet_ade20k", "mmvit://dat_tiny", {"mean": None, "std": None}),
+    ],
+)
+def test_preprocessing_that_disagrees_with_the_weights_is_stopped(
+    miniature, monkeypatch, recipe, source, change
+):
+    monkeypatch.setattr("pooch.HTTPDownloader", None)  # it must not get that far
+    with pytest.raises(MMViTError, match="expects RGB input with mean"):
+        train(miniature(recipe), cfg_options={"model.data_preprocessor": change}, pretrained=source)
+
+
+def test_out_of_memory_names_the_ways_out(monkeypatch):
+    def exhaust(*args, **kwargs):
+        raise torch.cuda.OutOfMemoryError
+
+    monkeypatch.setattr("toy.ToyModel.forward", exhaust)
+    plan = {"global_batch": 16, "min_norm_batch": 8}
+    config = write_config(False, model={"type": "ToyModel", "norm": "BatchNorm2d"}, batch_plan=plan)
+    with pytest.raises(MMViTError, match=r"(?s)with_cp.*--amp.*GroupNorm.*min_norm_batch"):
+        train(config)
+
+
+def test_tensorboard_is_one_option_away():
+    train(write_config(True), loggers=["tensorboard"])
+    (events,) = Path("run").rglob("events.out.tfevents*")
+    assert b"toy/sum" in events.read_bytes()

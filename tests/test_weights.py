@@ -142,6 +142,32 @@ def test_a_deeper_model_of_the_same_width_is_refused_and_named():
         create_backbone("dat_tiny", saved(released_tensors("dat_small")))
 
 
+@pytest.mark.parametrize(
+    ("name", "vector", "message"),
+    [
+        ("maxvit_tiny", "torchvision_maxvit_t", "fits arch='tiny_torchvision'"),
+        ("maxvit_tiny_torchvision", "maxvit_tiny_tf_224", "fits arch='tiny'"),
+        ("maxvit_tiny", "maxvit_tiny_tf_384", "fits arch='tiny_384'"),
+        ("convit_small", "convit_tiny", "fits arch='tiny'"),
+        ("pvig_small", "pvig_ti", "fits arch='tiny'"),
+        ("pvig_tiny", "vig_ti", "missing from the file"),
+        ("datpp_tiny", "dat_tiny", "CVPR 2022 DAT file"),
+    ],
+)
+def test_a_wrong_arch_or_flavour_is_refused(name, vector, message):
+    with pytest.raises(WeightsError, match=message):
+        create_backbone(name, saved(released_tensors(vector)))
+
+
+def test_weights_bring_their_normalisation():
+    with torch.device("meta"):
+        half = [create_backbone("pvig_tiny"), create_backbone("maxvit_tiny_512")]
+        half.append(mmvit_ext.MaxViT("base", pretrained="mmvit://maxvit_base.in21k"))
+        assert {net.normalisation for net in half} == {((127.5,) * 3,) * 2}
+        assert create_backbone("maxvit_base").normalisation.mean == (123.675, 116.28, 103.53)
+    assert {name for name in mmvit_ext.list_backbones() if "nano" not in name} <= set(CATALOGUE)
+
+
 def test_a_datpp_file_is_refused():
     with pytest.raises(WeightsError, match=r"DAT\+\+ file"):
         create_backbone("dat_tiny", saved({"model": released_tensors("datpp_tiny")}))

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from .. import __version__
+from ..engine.configs import LOGGERS
 
 
 class _Options(argparse.Action):
@@ -59,6 +60,9 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="scale the learning rate to the batch, in place of keeping the recipe's batch",
     )
+    add(
+        "--logger", dest="loggers", nargs="+", default=[], choices=LOGGERS, help="also log to these"
+    )
     add("--no-validate", action="store_true", help="skip validation")
 
 
@@ -87,9 +91,18 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_train_flags(command("train", "train a config"))
     _add_test_flags(command("test", "score a checkpoint, and write result.json"))
-    command("demo", "train and score two small models on generated data").add_argument(
-        "--work-dir", default="work_dirs/demo", help="for data and results (default: %(default)s)"
+    add = command("demo", "train and score small models on generated data").add_argument
+    add("--work-dir", default="work_dirs/demo", help="for data and results (default: %(default)s)")
+    add(
+        "--recipes",
+        nargs="+",
+        default=["dat_maskrcnn_coco", "dat_upernet_ade20k"],
+        metavar="NAME",
+        help="main recipes to train in miniature, or all (default: DAT's Mask R-CNN and UperNet)",
     )
+    add = command("download", "fetch, verify and unpack a data set").add_argument
+    add("name", choices=["coco", "ade20k"])
+    add("-o", "--folder", metavar="DIR", help="where to put it (default: data/coco or data/ade)")
     command("doctor", "check the environment, and name the fix for each problem")
     command("list", "list the backbones, their weights, and the recipes")
     return parser

@@ -1,11 +1,12 @@
 """What each command prints. Tasks are imported late, so a command loads only what it uses."""
 
+import shlex
 import textwrap
 from pathlib import Path
 from typing import Any
 
 from ..backbones.families import list_backbones
-from ..engine.configs import recipes
+from ..engine.configs import main_recipes, recipes
 from ..weights.catalogue import CATALOGUE
 
 _HEADLINES = {
@@ -29,11 +30,13 @@ def run_job(command: str, arguments: list[str], nproc: int | None, **flags: Any)
     return 0
 
 
-def demo(work_dir: str) -> int:
+def demo(work_dir: str, recipes: list[str]) -> int:
     from ..tasks import demo
 
     lines = []
-    for recipe, metrics, folder in demo.demo(Path(work_dir)):
+    for recipe, metrics, folder in demo.demo(
+        Path(work_dir), main_recipes() if recipes == ["all"] else recipes
+    ):
         scores = (
             f"{label} {metrics[key] / (100 if key == 'mIoU' else 1):.3f}"
             for key, label in _HEADLINES.items()
@@ -41,6 +44,14 @@ def demo(work_dir: str) -> int:
         )
         lines += [f"{recipe}: {', '.join(scores)}", f"  result.json and pictures/ are in {folder}"]
     print("\nOn validation images, from 0 to 1:", *lines, sep="\n")
+    return 0
+
+
+def download(name: str, folder: str | None) -> int:
+    from ..data.download import download
+
+    root = download(name, Path(folder).expanduser() if folder else None)
+    print(f"{name} is ready: --data-root {shlex.quote(str(root))}\nThe .zip files can be deleted.")
     return 0
 
 

@@ -16,6 +16,7 @@ from .arguments import build_parser
 
 _SIMPLE_COMMANDS: dict[str, Callable[..., int]] = {
     "demo": commands.demo,
+    "download": commands.download,
     "doctor": commands.doctor,
     "list": commands.show_list,
 }

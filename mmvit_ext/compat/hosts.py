@@ -17,6 +17,7 @@ _REQUIREMENTS = {
     "pkg_resources": '"setuptools<82"',
     "cv2": "opencv-python-headless",
     "numpy": "numpy",
+    "tensorboard": "tensorboard",
 }
 _SYMPTOMS = {
     r"libGL\.so|libg(lib|thread)-2|libxcb": (

@@ -58,6 +58,8 @@ def _expected_paths(cfg: Any, split: str) -> Iterator[tuple[Path, bool]]:
             (section.get("ann_file"), False),
             *((prefixes.get(k), True) for k in _FOLDER_KEYS),
         ]
+        if section.get("type") == "ImageNet":  # which derives its folder from the split
+            entries.append((section.get("split"), True))
         for name, is_folder in entries:
             remote = section.get("backend_args") or "://" in f"{root}{name}"
             if name and isinstance(name, str) and not remote:
@@ -78,5 +80,6 @@ def check_layout(cfg: Any, splits: Sequence[str]) -> None:
         layout = "".join(f"  {s:8}{path}{'/' * paths[path]}\n" for path, s in states.items())
         raise MMViTError(
             f"The data set is not where the config expects it. The layout must be:\n{layout}"
-            "Put it there, or name its folder with --data-root DIR."
+            "Put it there, or name its folder with --data-root DIR. "
+            "`mmvit download` fetches COCO and ADE20K."
         )

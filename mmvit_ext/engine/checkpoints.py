@@ -110,13 +110,14 @@ def backbones_of(model: nn.Module) -> Iterator[tuple[str, Backbone]]:
             yield f"{name}.", module
 
 
-def load_model(model: nn.Module, tensors: Tensors, label: str, exact: bool) -> list[Backbone]:
-    """Load a whole model, and return those of our backbones that the file had nothing for.
+def model_state(model: nn.Module, tensors: Tensors, label: str, exact: bool) -> Tensors:
+    """The model's whole state dict, as it will be with a file's tensors loaded.
 
     With `exact`, the file must fill the model. Without, as for fine-tuning, whatever fits is
-    taken and the rest is logged; but one of our backbones is never filled in part.
+    taken and the rest is logged; but one of our backbones is never filled in part, and one that the
+    file has nothing for gets its pretrained weights.
     """
-    whole, untouched = tensors, []
+    whole = tensors
     for prefix, backbone in backbones_of(model):
         theirs = under(prefix, tensors)
         tensors = {key: t for key, t in tensors.items() if not key.startswith(prefix)}
@@ -126,15 +127,15 @@ def load_model(model: nn.Module, tensors: Tensors, label: str, exact: bool) -> l
             fitting = fit(backbone, theirs, label, adapt=not exact)
             tensors |= {prefix + key: t for key, t in fitting.items()}
         else:
-            untouched.append(backbone)
+            backbone.is_init = False
+            backbone.init_weights()
     found = match(model, tensors, optional=r"data_preprocessor\.")
     problems = "".join(f"\n  {problem}" for problem in found.problems())
     if not found.fitting or found.not_numbers or (exact and problems):
         raise WeightsError(f"{label} does not fit the config's model:{problems}")
     state = model.state_dict()
     state.update(found.fitting)
-    model.load_state_dict(state)
     print_log(
         f"Loaded {len(found.fitting)} of {len(state)} tensors from {label}{problems}", "current"
     )
-    return untouched
+    return state

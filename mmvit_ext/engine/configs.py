@@ -9,6 +9,10 @@ from ..errors import MMViTError
 if TYPE_CHECKING:
     from mmengine import Config
 
+LOGGERS = {
+    name.lower(): f"{name}VisBackend"
+    for name in ("Tensorboard", "Wandb", "MLflow", "ClearML", "Neptune", "DVCLive", "Aim")
+}
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -17,6 +21,11 @@ def recipes() -> dict[str, Path]:
     packaged = _PACKAGE / ".mim" / "configs"
     folder = packaged if packaged.is_dir() else _PACKAGE.parent / "configs"
     return {p.stem: p for p in sorted(folder.rglob("*.py")) if p.parent.name != "_base_"}
+
+
+def main_recipes() -> list[str]:
+    """Each family's Mask R-CNN, RetinaNet and UperNet."""
+    return [name for name, path in recipes().items() if path.parent.name == "configs"]
 
 
 def load_config(config: str | Path) -> "Config":

@@ -1,6 +1,7 @@
 """Join the process group on whatever devices the machine has."""
 
 import os
+import subprocess
 from datetime import timedelta
 from typing import Any
 
@@ -26,13 +27,37 @@ def choose_backend(env_cfg: dict[str, Any], processes: int) -> str:
     return str(backend)
 
 
-def join_torchrun(env_cfg: dict[str, Any]) -> None:
+def _adopt_slurm_variables(port: int | None) -> None:
+    """Say in torchrun's variables what srun says in its own."""
+    env = os.environ
+    nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_NODELIST"]
+    if "MASTER_ADDR" not in env:
+        hosts = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True)
+        env["MASTER_ADDR"] = hosts.split()[0]
+    # All ranks must agree without talking, and two jobs may share a node.
+    by_job = 20_000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env.get("SLURM_STEP_ID", 0))) % 12_000
+    env["MASTER_PORT"] = str(port or env.get("MASTER_PORT") or env.get("PORT") or by_job)
+    env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_NTASKS"])
+    # With --gpus-per-task or --gpu-bind, each task is shown only its own GPU.
+    bound = (
+        torch.cuda.device_count() == 1 and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & env.keys()
+    )
+    env["LOCAL_RANK"] = "0" if bound else env["SLURM_LOCALID"]
+
+
+def join_group(launcher: str, env_cfg: dict[str, Any]) -> None:
     """mmengine 0.10 calls `torch.cuda.set_device(LOCAL_RANK)` even where there is no such GPU."""
+    options = dict(env_cfg.get("dist_cfg", {}))
+    if launcher == "slurm" and "SLURM_PROCID" in os.environ:
+        _adopt_slurm_variables(options.pop("port", None))
     if "RANK" not in os.environ:
-        raise MMViTError("--launcher pytorch is for torchrun. Use --nproc N to start N processes.")
+        raise MMViTError(
+            f"--launcher {launcher} is for processes that torchrun or srun has started. "
+            "Use --nproc N to start N processes."
+        )
     local_rank = int(os.environ["LOCAL_RANK"])
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
-    options = {**env_cfg.get("dist_cfg", {}), "backend": choose_backend(env_cfg, processes)}
+    options["backend"] = choose_backend(env_cfg, processes)
     if "timeout" in options:
         options["timeout"] = timedelta(seconds=options["timeout"])
     if torch.cuda.is_available():

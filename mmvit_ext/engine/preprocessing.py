@@ -27,8 +27,8 @@ def check_preprocessing(preprocessor: Any, source: str) -> None:
     if not (close and rgb):
         given = f"mean={[round(x, 3) for x in mean]}, std={[round(x, 3) for x in std]}"
         raise MMViTError(
-            f"{source} expects RGB input with mean={list(wanted.mean)}, std={list(wanted.std)}, but "
-            f"the data_preprocessor gives {'RGB' if rgb else 'BGR'} with {given}. Set those values "
-            "and bgr_to_rgb=True (to_rgb=True for a classifier). If the pipeline already does "
-            "this, set check_preprocessing=False in the config."
+            f"{source} expects RGB input with mean={list(wanted.mean)}, std={list(wanted.std)}, "
+            f"but the data_preprocessor gives {'RGB' if rgb else 'BGR'} with {given}. Set those "
+            "values and bgr_to_rgb=True (to_rgb=True for a classifier). If the pipeline already "
+            "does this, set check_preprocessing=False in the config."
         )

@@ -16,10 +16,9 @@ from ..backbones.base import Backbone
 from ..data.layout import check_layout
 from ..errors import MMViTError, require
 from ..registry import RUNNERS
-from ..weights.catalogue import identify
 from . import checkpoints
 from .amp import keep_float32, prefer_bfloat16
-from .distributed import join_torchrun
+from .distributed import join_group
 from .hooks import PlainCheckpointHook, ResultRecordHook, SameStatisticsHook
 from .plan import Plan, make_plan
 from .preprocessing import check_preprocessing
@@ -61,8 +60,8 @@ class Runner(mmengine.runner.Runner):
     # Setting up
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
-        if self.launcher == "pytorch" and not is_distributed():
-            join_torchrun(env_cfg)
+        if self.launcher in ("pytorch", "slurm") and not is_distributed():
+            join_group(self.launcher, env_cfg)
         super().setup_env(env_cfg)
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> Any:
@@ -146,7 +145,7 @@ class Runner(mmengine.runner.Runner):
         if self._resume:
             self.logger.info(f"Resuming from {self._load_from}")
             self._resumed = checkpoints.read_checkpoint(str(self._load_from))
-        self._check_preprocessing()
+        self._check_preprocessing(training=True)
         self._settle_statistics()
         self._fine_tuning = not self._resume
         try:
@@ -158,16 +157,16 @@ class Runner(mmengine.runner.Runner):
 
     def test(self) -> Any:
         check_start(self.cfg, training=False)
-        self._check_preprocessing()
+        self._check_preprocessing(training=False)
         return super().test()
 
-    def _check_preprocessing(self) -> None:
+    def _check_preprocessing(self, training: bool) -> None:
         for backbone in self.backbones.values():
-            source = (
-                self._load_from if identify(str(self._load_from)) else backbone.pretrained_source
-            )
-            if source and backbone.in_channels == 3 and self.cfg.get("check_preprocessing", True):
-                check_preprocessing(self.bare_model.data_preprocessor, str(source))
+            if backbone.in_channels == 3 and self.cfg.get("check_preprocessing", True):
+                for source in filter(
+                    None, (self._load_from, training and backbone.pretrained_source)
+                ):
+                    check_preprocessing(self.bare_model.data_preprocessor, str(source))
 
     def _settle_statistics(self) -> None:
         """Fixed statistics of random weights normalise nothing, and such a run ends in NaN."""
@@ -205,17 +204,16 @@ class Runner(mmengine.runner.Runner):
             self._resumed or checkpoints.read_checkpoint(str(filename)),
             None,
         )
-        self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         tensors = checkpoint["state_dict"]
         for pattern, replacement in revise_keys:
             tensors = {re.sub(pattern, replacement, key): t for key, t in tensors.items()}
         exact = strict or not self._fine_tuning
-        untouched: list[Backbone] = checkpoints.load_model(
+        # Hooks get our keys, or EMAHook would keep random weights when given a released file.
+        checkpoint["state_dict"] = checkpoints.model_state(
             self.bare_model, tensors, str(filename), exact
         )
-        for backbone in untouched:
-            backbone.is_init = False
-            backbone.init_weights()
+        self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
+        self.bare_model.load_state_dict(checkpoint["state_dict"])
         if self._resume and not isinstance(self._train_loop, dict | None):
             checkpoints.check_resumable(checkpoint, str(filename), self.plan)
         self._has_loaded, self.loaded_from = True, str(filename)

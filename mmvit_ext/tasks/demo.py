@@ -1,10 +1,10 @@
-"""Train and score a nano detector and segmentor on generated data."""
+"""Train and score miniatures of the recipes on generated data."""
 
 import io
 import shutil
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
@@ -20,10 +20,11 @@ from tqdm import tqdm
 
 from ..data.shapes import generate
 from ..engine.checkpoints import latest_checkpoint
-from ..errors import MMViTError
+from ..engine.configs import main_recipes
+from ..errors import MMViTError, require
+from .miniature import write_miniature
 from .run import Evaluation, Training
 
-_MODELS = {"maskrcnn": "coco", "upernet": "ade"}  # model: its data folder
 _PICTURES = 6
 _ZOOM = 4
 _MARK = ".mmvit-demo"
@@ -72,14 +73,14 @@ def _draw(runner: Any, folder: Path) -> None:
         mmcv.imwrite(np.hstack([image[..., ::-1], mmcv.imread(target)]), target)
 
 
-def learn(recipe: str, data_root: Path, folder: Path, **options: Any) -> Outcome:
-    """Train `recipe` from random weights in `folder`, and test the checkpoint that it saves."""
-    job: dict[str, Any] = {"config": recipe, "data_root": data_root, "work_dir": folder}
-    job["cfg_options"] = {"log_level": "ERROR", **options}
-    # The hosts' notices and pycocotools' chatter would bury the progress bar and the scores.
+def learn(recipe: str, data: Path, folder: Path) -> Outcome:
+    """Train the recipe's miniature from random weights, and test the checkpoint that it saves."""
+    job: dict[str, Any] = {"work_dir": folder}
+    # The log, which is also saved, would bury the progress bar and the scores.
     with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.filterwarnings("ignore", module="mm(engine|cv|det|seg)")
-        trainer = Training(**job, pretrained="none", no_validate=True).build()
+        job["config"] = write_miniature(recipe, data, folder / "config.py")
+        trainer = Training(**job).build()
         trainer.register_hook(_Progress(recipe))
         trainer.train()
         tester = Evaluation(**job, checkpoint=str(latest_checkpoint(folder))).build()
@@ -88,10 +89,11 @@ def learn(recipe: str, data_root: Path, folder: Path, **options: Any) -> Outcome
     return Outcome(recipe, metrics, folder)
 
 
-def demo(work_dir: Path) -> Iterator[Outcome]:
-    """Each model's outcome, as it finishes. An earlier demo's runs in `work_dir` are replaced."""
-    ours = [work_dir / name for name in ("data", *_MODELS)]
-    taken = [folder for folder in ours if folder.exists()]
+def demo(work_dir: Path, recipes: Sequence[str]) -> Iterator[Outcome]:
+    """Each recipe's outcome, as it finishes. An earlier demo's runs in `work_dir` are replaced."""
+    for recipe in recipes:
+        require(recipe in main_recipes(), "a demo's recipe", recipe, f"one of {main_recipes()}")
+    taken = [folder for name in ("data", *recipes) if (folder := work_dir / name).exists()]
     if taken and not (work_dir / _MARK).exists():
         raise MMViTError(f"{taken[0]} exists and is not from a demo. Choose another --work-dir.")
     for folder in taken:
@@ -99,5 +101,5 @@ def demo(work_dir: Path) -> Iterator[Outcome]:
     work_dir.mkdir(parents=True, exist_ok=True)
     (work_dir / _MARK).touch()
     generate(work_dir / "data")
-    for model, layout in _MODELS.items():
-        yield learn(f"dat_nano_{model}_shapes", work_dir / "data" / layout, work_dir / model)
+    for recipe in recipes:
+        yield learn(recipe, work_dir / "data", work_dir / recipe)

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from mmengine.registry import RUNNERS
 
 from ..data.layout import SPLITS, datasets, move_data_root
 from ..engine.checkpoints import latest_checkpoint
-from ..engine.configs import load_config, set_pretrained
+from ..engine.configs import LOGGERS, load_config, set_pretrained
 from ..engine.distributed import choose_backend
 from ..engine.launch import launch
 from ..engine.runner import check_start
@@ -104,6 +105,7 @@ class Training(Job):
     resume: str | None = None  # "auto" for the work folder's latest checkpoint
     auto_scale_lr: bool = False
     no_validate: bool = False
+    loggers: Sequence[str] = ()
 
     def configure(self) -> Config:
         cfg = super().configure()
@@ -115,6 +117,10 @@ class Training(Job):
                     "--auto-scale-lr needs auto_scale_lr.base_batch_size in the config."
                 )
             cfg.auto_scale_lr.enable = True
+        if self.loggers:
+            visualizer = cfg.setdefault("visualizer", {"type": "Visualizer"})
+            backends = visualizer.get("vis_backends") or [{"type": "LocalVisBackend"}]
+            cfg.visualizer.vis_backends = [*backends, *({"type": LOGGERS[n]} for n in self.loggers)]
         if self.no_validate:
             cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
         if self.resume:

@@ -1,6 +1,6 @@
 """The released weights that a backbone's name stands for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class Weights:
     url_verified: bool = False  # whether we have downloaded from `url`
 
 
-def _seafile(file_name: str, share_id: str, top1: float) -> Weights:
+def _seafile(file_name: str, share_id: str, top1: float | None) -> Weights:
     """The DAT authors link share pages; `?dl=1` asks Seafile for the file itself."""
     page = f"https://cloud.tsinghua.edu.cn/f/{share_id}/"
     return Weights(file_name, f"{page}?dl=1", page, "Apache-2.0", top1)
@@ -101,6 +101,24 @@ def _vig() -> dict[str, Weights]:
     return entries
 
 
+# Whole DAT++ models, to give to `mmvit test`. Their repositories state no licence.
+_DATPP_MODELS = {
+    "tiny.retinanet_1x": "8e49b993adf242829ee1",
+    "tiny.retinanet_3x": "ff4e48c036cb4d9badca",
+    "small.retinanet_1x": "c1585651b3ec41fa9eb5",
+    "small.retinanet_3x": "3687b77098a647adb54f",
+    "tiny.maskrcnn_1x": "2b61106279ae488bbb45",
+    "tiny.maskrcnn_3x": "a7db396a372449779347",
+    "small.maskrcnn_1x": "8f3653c027974136a74a",
+    "small.maskrcnn_3x": "3bde5a98a0ca46d8b2ee",
+    "tiny.cascade_3x": "1aa96891dda24451bbf8",
+    "base.cascade_3x": "9ea06105dd394b8d97ac",
+    "tiny.upernet": "de75c7e1622847268f4f",
+    "small.upernet": "2f4a2be90a08477fa4b3",
+    "base.upernet": "7c442d4371c4433aa428",
+    "tiny.semfpn": "9a9df06dec1440a39bcb",
+}
+
 # A key is a backbone's name, for the weights that `pretrained=True` loads, or that name and a tag.
 CATALOGUE: dict[str, Weights] = {
     **_maxvit(),
@@ -119,6 +137,10 @@ CATALOGUE: dict[str, Weights] = {
     "datpp_small": _seafile("dat_pp_small_in1k_224.pth", "4c2a76360c964fbd81d5", 84.6),
     "datpp_base": _seafile("dat_pp_base_in1k_224.pth", "8e30492404d348d89f25", 84.9),
     "datpp_base.384": _seafile("dat_pp_base_in1k_384.pth", "032dc804cdf44bf18bb5", 85.9),
+    **{
+        f"datpp_{tag}": replace(_seafile(f"datpp_{tag}.pth", share_id, None), licence="not stated")
+        for tag, share_id in _DATPP_MODELS.items()
+    },
     "convit_tiny": _timm("convit_tiny.fb_in1k", 73.12),
     "convit_small": _timm("convit_small.fb_in1k", 81.42),
     "convit_base": _timm("convit_base.fb_in1k", 82.29),

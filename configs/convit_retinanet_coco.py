@@ -1,0 +1,16 @@
+_base_ = "./_base_/retinanet_coco.py"
+
+model = dict(
+    backbone=dict(
+        _delete_=True,
+        type="mmvit_ext.ConViT",
+        arch="small",
+        out_indices=(1, 2, 3),
+        drop_path_rate=0.1,
+        init_cfg=dict(type="Pretrained", checkpoint="mmvit://convit_small"),
+    ),
+    neck=dict(in_channels=[216, 432, 432]),
+)
+
+no_decay = ["norm", "pos_embed", "cls_token"]
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys={key: dict(decay_mult=0) for key in no_decay}))

@@ -1,0 +1,19 @@
+_base_ = "./_base_/maskrcnn_coco.py"
+
+model = dict(
+    data_preprocessor=dict(mean=[127.5] * 3, std=[127.5] * 3),
+    backbone=dict(
+        _delete_=True,
+        type="mmvit_ext.PyramidViG",
+        arch="small",
+        norm_cfg=dict(type="SyncBN"),
+        norm_eval=True,  # two images are too few for BatchNorm; see docs/recipes.md
+        drop_path_rate=0.1,
+        init_cfg=dict(type="Pretrained", checkpoint="mmvit://pvig_small"),
+    ),
+    neck=dict(in_channels=[80, 160, 400, 640]),
+)
+
+batch_plan = dict(min_norm_batch=4)  # applies if the statistics are trained
+no_decay = ["norm", "pos_embed"]
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys={key: dict(decay_mult=0) for key in no_decay}))

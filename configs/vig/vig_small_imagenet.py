@@ -1,0 +1,3 @@
+_base_ = "../pvig/pvig_small_imagenet.py"
+
+model = dict(backbone=dict(type="mmvit_ext.ViG"))
