@@ -7,6 +7,7 @@ import itertools
 import os
 import socket
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,8 @@ import mmvit_ext
 
 def train(config, folder):
     toy.train(config, folder, {"experiment_name": "run", "log_level": "ERROR"}, launcher="pytorch")
+    names = [task.read_text() for task in Path("/proc/self/task").glob("*/comm")]
+    assert not [name for name in names if "gloo" in name], "these could abort the exit"
 
 
 def every_backbone_under_ddp():

@@ -52,6 +52,16 @@ def test_any_size(name, height, width):
     assert all(p.grad.isfinite().all() for p in net.parameters() if p.requires_grad)
 
 
+@pytest.mark.parametrize("shape", [(1, 3, 70, 90), (2, 3, 70, 90), (1, 3, 130, 20)])
+def test_gradients_match_finite_differences_in_training(name, shape):
+    """Batches and sides of 1 make memory layouts ambiguous, which has misled torch's kernels."""
+    net, images = create_backbone(name).double(), torch.randn(shape).double().requires_grad_()
+    direction, step = torch.randn_like(images), 1e-8
+    (grad,) = torch.autograd.grad(loss(net(images)), images)
+    change = loss(net(images + step * direction)) - loss(net(images - step * direction))
+    assert (grad * direction).sum().item() == pytest.approx(change.item() / (2 * step), rel=1e-3)
+
+
 def test_a_single_pixel_trains(name):
     net = create_backbone(name)
     loss(net(torch.randn(1, 3, 1, 1))).backward()

@@ -68,7 +68,7 @@ def test_each_main_recipe_trains_and_evaluates(miniature, recipe, amp):
 
 
 def reduced(name, shapes):
-    """Any recipe with a nano backbone, for one update on small pictures, through its own pipeline."""
+    """Any recipe with a nano backbone, for one update on small pictures, by its own pipeline."""
     cfg = load_config(name)
     cfg.model.backbone.update(arch="nano", init_cfg=None)
     cfg.batch_plan.global_batch = 2
@@ -88,8 +88,8 @@ def reduced(name, shapes):
         cfg.model.neck.in_channels = list(
             create_backbone(f"{family}_nano", out_indices=levels).out_channels
         )
-        cfg.model.data_preprocessor["size" if "ade" in name else "pad_size_divisor"] = (
-            (96, 96) if "ade" in name else 32
+        cfg.model.data_preprocessor["size" if "ade20k" in name else "pad_size_divisor"] = (
+            (96, 96) if "ade20k" in name else 32
         )
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
         loader.num_workers = 0

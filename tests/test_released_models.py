@@ -1,10 +1,13 @@
 """Released files go straight to `mmvit test`, heads included."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from mmdet.datasets import CocoDataset
 from PIL import Image
 from support import released_tensors, result
 
@@ -87,7 +90,12 @@ def test_a_datpp_detector_or_segmentor(recipe, heads, shapes):
     torch.save({"meta": meta, "state_dict": tensors | theirs}, "released.pth")
     options = {"test_dataloader": {"num_workers": 0, "dataset": {"indices": 1}}}
     options["test_dataloader.dataset.pipeline.1.scale"] = (96, 64)
-    data = shapes / ("coco" if "coco" in recipe else "ade")
+    data = shutil.copytree(shapes / ("coco" if "coco" in recipe else "ade"), "data")
+    for truth in Path(data).rglob("*.json"):
+        categories = [
+            {"id": i, "name": n} for i, n in enumerate(CocoDataset.METAINFO["classes"], 1)
+        ]
+        truth.write_text(json.dumps(json.loads(truth.read_text()) | {"categories": categories}))
     job = Evaluation(
         config=recipe,
         checkpoint="released.pth",

@@ -69,7 +69,7 @@ def test_each_graph_convolution_equals_mmpretrains(conv):
     assert_same_function(
         lambda x: ours(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2),
         theirs,
-        [torch.randn(1, 32, 56, 56).double()],
+        [torch.randn(2, 32, 56, 56).double()],
     )
 
 

@@ -86,7 +86,9 @@ def sync_on_cpu(model: nn.Module) -> None:
 
 def norm_sharers(model: nn.Module, processes: int) -> int | None:
     """How many processes pool the statistics of the BatchNorms that `model` trains, if any."""
+    mode = model.training
     trained = [m for m in model.train().modules() if isinstance(m, _BatchNorm) and m.training]
+    model.train(mode)
     if not trained:
         return None
     return (

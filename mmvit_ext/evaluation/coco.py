@@ -59,6 +59,12 @@ class CocoMetric(HostCocoMetric):
                 f"as id {min(unknown)}. Give the evaluator and the data set the same ann_file."
             )
         self.cat_ids = self._coco_api.get_cat_ids(cat_names=self.dataset_meta["classes"])
+        if any((prediction["labels"] >= len(self.cat_ids)).any() for prediction in predictions):
+            raise MMViTError(
+                f"The model predicts more classes than the {len(self.cat_ids)} that "
+                f"{self.ann_file} shares with the data set's metainfo. Set metainfo.classes to "
+                "the file's category names, and each head's num_classes to their number."
+            )
         metrics: dict[str, float] = {}
         with tempfile.TemporaryDirectory() as scratch:
             files = self.results2json(predictions, self.outfile_prefix or str(Path(scratch, "r")))

@@ -1,6 +1,7 @@
 """Train or test a config, with the options of the hosts' `train.py` and `test.py`."""
 
 import copy
+import gc
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -81,13 +82,17 @@ class Job:
     def check(self, cfg: Config) -> None:
         check_start(cfg, training=isinstance(self, Training))
 
-    def execute(self) -> Any:
+    def execute(self, runner: Any) -> Any:
         raise NotImplementedError
 
     def run(self) -> Any:
         """Run in this process."""
-        result = self.execute()
-        if self.launcher != "none":
+        runner = self.build()
+        result = self.execute(runner)
+        if runner.distributed:
+            # DDP keeps the group's threads alive, and one that outlives Python aborts the process.
+            runner.model = runner.bare_model
+            gc.collect()
             dist.destroy_process_group()
         return result
 
@@ -132,8 +137,7 @@ class Training(Job):
                 print(f"{cfg.work_dir} has no checkpoint; training starts afresh from load_from")
         return cfg
 
-    def execute(self) -> Any:
-        runner = self.build()
+    def execute(self, runner: Any) -> Any:
         runner.train()
         return runner
 
@@ -152,6 +156,8 @@ class Evaluation(Job):
     def configure(self) -> Config:
         cfg = super().configure()
         cfg.load_from, cfg.resume = str(self.checkpoint), False
+        # Or a hook that asks for the iteration would make mmengine load the training set.
+        cfg.train_dataloader = cfg.train_cfg = cfg.optim_wrapper = cfg.param_scheduler = None
         if self.amp:
             cfg.test_cfg.fp16 = True
         if self.show or self.show_dir:
@@ -179,8 +185,7 @@ class Evaluation(Job):
         else:
             hook.update(draw=True, test_out_dir=folder)
 
-    def execute(self) -> Any:
-        runner = self.build()
+    def execute(self, runner: Any) -> Any:
         scope = runner.cfg.get("default_scope")
         if self.out and scope == "mmdet":
             from mmdet.evaluation import DumpDetResults  # which compresses the masks

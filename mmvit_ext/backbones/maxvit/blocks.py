@@ -32,7 +32,8 @@ class Flavour:
         return "none" if self.torchvision else "tanh"
 
     def norm(self, width: int) -> Any:
-        return self.norm_class(width, eps=1e-3, momentum=0.01)
+        # timm's momentum. At the official 0.01, a short run validates on stale statistics.
+        return self.norm_class(width, eps=1e-3, momentum=0.1)
 
     def conv3(self, source: int, width: int, stride: int, **options: Any) -> Conv:
         if stride == 2 and not self.torchvision:
