@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint gpu-check learn slurm-check
+.PHONY: demo test test-full lint gpu-check bench learn slurm-check
 
 demo: $(VENV)/.hosts
 	$(BIN)/mmvit demo
@@ -22,6 +22,9 @@ lint: $(VENV)/.tools
 # On a GPU machine that already has the hosts, `make gpu-check VENV=` uses its Python as it is.
 gpu-check: $(if $(VENV),$(VENV)/.tools)
 	$(if $(VENV),$(BIN)/python,$(PYTHON)) -m pytest -m gpu
+
+bench: $(VENV)/.tools
+	$(BIN)/python benchmarks/backbones.py
 
 learn: $(VENV)/.tools
 	$(BIN)/pytest -m learn -n 2 -rP --show-capture=stdout

@@ -25,7 +25,11 @@ def site(shapes, monkeypatch):
 
     def serve(archive):
         name = PurePosixPath(archive.url)
-        file = Path(shutil.make_archive(folder / name.stem, "zip", folder, archive.folder))
+        file = Path(
+            shutil.make_archive(
+                folder / name.stem, "zip", folder, archive.parts[0].partition("/")[0]
+            )
+        )
         checksum = f"md5:{hashlib.md5(file.read_bytes()).hexdigest()}"
         return archive._replace(
             url=f"http://127.0.0.1:{server.server_port}/{name.name}", checksum=checksum
@@ -85,6 +89,9 @@ def test_a_users_folder_is_kept(site):
     Path("data/coco/val2017").mkdir(parents=True)
     Path("data/coco/val2017/mine.jpg").touch()
     Path("data/coco/train2017").mkdir()
+    Path("data/coco/annotations").mkdir()
+    Path("data/coco/annotations/captions.json").touch()
     assert main(["download", "coco"]) == 0
     assert [path.name for path in Path("data/coco/val2017").iterdir()] == ["mine.jpg"]
     assert len(list(Path("data/coco/train2017").iterdir())) == 16
+    assert len(list(Path("data/coco/annotations").iterdir())) == 3

@@ -32,6 +32,8 @@ def test_any_plan(processes, device_batch, global_batch, norm, least):
         assert plan.global_batch == global_batch
     assert ("does not divide" in str(plan)) == (plan.global_batch != global_batch)
     assert ("raised" in str(plan)) == (plan.device_batch > device_batch)
+    if plan.global_batch != global_batch:
+        assert plan.device_batch <= max(device_batch, least)
     samples = plan.rescale({"max_iters": 160_000})["max_iters"] * plan.global_batch
     assert abs(samples - 160_000 * global_batch) <= plan.global_batch / 2
 

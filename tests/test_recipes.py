@@ -40,6 +40,8 @@ def test_builds_and_each_weight_decay_pattern_matches(name):
     keys = [key for key, _ in model.named_parameters()]
     for pattern in cfg.optim_wrapper.paramwise_cfg.get("custom_keys", ()):
         assert any(pattern in key for key in keys), pattern
+    for key, module in model.backbone.named_modules():
+        assert "Norm" not in type(module).__name__ or "norm" in key or hasattr(module, "norm")
     if any("running_mean" in key for key in model.state_dict()):
         assert cfg.batch_plan.min_norm_batch > 1
     if "imagenet" not in name:

@@ -17,7 +17,9 @@ from mmvit_ext.tasks.run import Evaluation, Training
 @pytest.mark.parametrize("planned", [True, False])
 @pytest.mark.parametrize(("by_epoch", "middle"), [(True, "epoch_1.pth"), (False, "iter_2.pth")])
 def test_resuming_equals_an_unbroken_run_and_loads_no_finished_batch(by_epoch, middle, planned):
-    config = write_config(by_epoch, **({} if planned else {"batch_plan": None}))
+    config = write_config(
+        by_epoch, randomness={"seed": None}, **({} if planned else {"batch_plan": None})
+    )
     train(config, "unbroken", no_validate=True)
     ToyData.loaded = 0
     train(config, "resumed", resume=f"unbroken/{middle}", no_validate=True)
@@ -59,9 +61,34 @@ def test_what_cannot_be_resumed():
     train(config)
     with pytest.raises(WeightsError, match="16 images an update, and this run would use 8"):
         train(config, resume="auto", cfg_options={"batch_plan.global_batch": 8})
+    with pytest.raises(WeightsError, match="this run would use no batch plan"):
+        train(config, resume="auto", auto_scale_lr=True)
     torch.save(weights("run"), "bare.pth")
     with pytest.raises(WeightsError, match="no optimiser state"):
-        train(config, resume="bare.pth")
+        train(config, "next", resume="bare.pth")
+    train(write_config(True), "epochs", {"train_cfg.max_epochs": 1})
+    with pytest.raises(WeightsError, match="an epoch now has 2 updates"):
+        train(config, "epochs", {"train_dataloader.dataset.size": 20}, resume="auto")
+
+
+def test_a_checkpoint_from_the_middle_of_an_epoch_continues_there():
+    config = write_config(
+        True,
+        default_hooks={"checkpoint": {"type": "CheckpointHook", "by_epoch": False, "interval": 1}},
+    )
+    train(config, "unbroken")
+    for done in (3, 4):
+        train(config, f"after {done}", resume=f"unbroken/iter_{done}.pth")
+        assert diaries(f"after {done}")[0]["updates"] == diaries("unbroken")[0]["updates"][done:]
+
+
+def test_the_saved_config_can_always_start_the_run_again():
+    config = write_config(False)
+    train(config, cfg_options={"train_cfg.max_iters": 2})
+    train(config, resume="auto")
+    Evaluation(config=config, checkpoint="run/iter_6.pth", work_dir="run").run()
+    train("run/toy.json", "again")
+    assert len(diaries("again")[0]["updates"]) == 6
 
 
 def test_a_fresh_run_does_not_overwrite_an_earlier_one():
@@ -69,6 +96,9 @@ def test_a_fresh_run_does_not_overwrite_an_earlier_one():
     train(config)
     with pytest.raises(MMViTError, match=r"earlier run \(iter_6.pth\).*--resume"):
         train(config)
+    train(config, "other")
+    with pytest.raises(MMViTError, match="earlier run"):
+        train(config, resume="other/iter_2.pth")
 
 
 def test_mmengines_checkpoints_are_still_unsafe_and_we_read_them():
@@ -129,6 +159,8 @@ def test_fixed_statistics_need_pretrained_weights_and_a_resumed_run_keeps_the_ch
     torch.save(create_backbone("pvig_nano").state_dict(), "trunk.pth")
     assert train(config, "a", options, pretrained="trunk.pth").model.backbone.norm_eval
     assert not train(config, "b", options).model.backbone.norm_eval
+    torch.save({"neck.fpn_convs.0.conv.bias": torch.ones(32)}, "neck.pth")
+    assert not train(config, "c", options | {"load_from": "neck.pth"}).model.backbone.norm_eval
     assert train(config, "a", options, resume="auto").model.backbone.norm_eval
     assert not train(
         config, "b", options, resume="auto", pretrained="trunk.pth"

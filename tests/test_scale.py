@@ -78,7 +78,7 @@ def test_a_layernorm_segmentor_agrees_between_accumulation_and_two_processes(min
     ).abs().max() > 1e-4
 
 
-def two_nodes(config):
+def two_nodes(config, second=("--work-dir", "nodes")):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     command = [ROOT / "tools/dist_train.sh", config, "1", "--work-dir", "nodes"]
@@ -86,7 +86,9 @@ def two_nodes(config):
     for node in "01":
         env = environment(NNODES="2", NODE_RANK=node, MASTER_ADDR="127.0.0.1", PORT=port)
         with Path(f"node{node}.log").open("w") as log:
-            nodes.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+            nodes.append(
+                subprocess.Popen([*command, *second * int(node)], env=env, stdout=log, stderr=log)
+            )
     try:
         return [node.wait(180) for node in nodes]
     finally:
@@ -99,6 +101,13 @@ def test_two_torchrun_nodes():
     assert two_nodes(config) == [0, 0]
     train(config, "one")
     assert updates("nodes") == updates("one")
+
+
+def test_a_node_without_the_checkpoint_stops_the_resume():
+    config = write_config(True, resume=True)
+    train(config, "nodes")
+    assert two_nodes(config, ("--work-dir", "elsewhere")) == [1, 1]
+    assert "every node needs the checkpoint" in Path("node0.log").read_text()
 
 
 def survivors():

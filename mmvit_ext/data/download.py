@@ -17,7 +17,7 @@ _TIMEOUT_SECONDS = 60
 class Archive(NamedTuple):
     url: str
     checksum: str
-    folder: str  # what it unpacks to
+    parts: tuple[str, ...]  # the files and folders that are taken from it
 
 
 class DataSet(NamedTuple):
@@ -35,11 +35,15 @@ DATA_SETS = {
             Archive(
                 f"{_COCO}/annotations/annotations_trainval2017.zip",
                 "md5:f4bbac642086de4f52a3fdda2de5fa2c",
-                "annotations",
+                tuple(f"annotations/instances_{split}2017.json" for split in ("train", "val")),
             ),
-            Archive(f"{_COCO}/zips/val2017.zip", "md5:442b8da7639aecaf257c1dceb8ba8c80", "val2017"),
             Archive(
-                f"{_COCO}/zips/train2017.zip", "md5:cced6f7f71b7629ddf16f17bbcfab6b2", "train2017"
+                f"{_COCO}/zips/val2017.zip", "md5:442b8da7639aecaf257c1dceb8ba8c80", ("val2017",)
+            ),
+            Archive(
+                f"{_COCO}/zips/train2017.zip",
+                "md5:cced6f7f71b7629ddf16f17bbcfab6b2",
+                ("train2017",),
             ),
         ),
     ),
@@ -50,7 +54,11 @@ DATA_SETS = {
             Archive(
                 "https://data.csail.mit.edu/places/ADEchallenge/ADEChallengeData2016.zip",
                 "sha1:219e1696abb36c8ba3a3afe7fb2f4b4606a897c7",
-                "ADEChallengeData2016",
+                tuple(
+                    f"ADEChallengeData2016/{kind}/{split}"
+                    for kind in ("images", "annotations")
+                    for split in ("training", "validation")
+                ),
             ),
         ),
     ),
@@ -78,26 +86,34 @@ def _unpack(file: Path, target: Path) -> None:
             zipped.extract(member, target)
 
 
+def _present(path: Path) -> bool:
+    return path.is_file() or any(path.glob("*"))
+
+
 def download(name: str, parent: Path | None = None) -> Path:
     """Put the data set under `parent`, and return its data root. Nothing there is replaced.
 
-    Folders get their real names only when all are whole, and a second run reuses the archives.
+    Parts get their real names only when all are whole, and a second run reuses the archives.
     """
     data_set = DATA_SETS[name]
     parent = Path(data_set.default_parent) if parent is None else parent
     parent.mkdir(parents=True, exist_ok=True)
     staging = parent / ".unpacking"
     with FileLock(parent / ".download.lock"):
-        archives = [a for a in data_set.archives if not any((parent / a.folder).glob("*"))]
-        for kept in (a for a in data_set.archives if a not in archives):
-            print(f"{parent / kept.folder} is already there; it is kept as it is, unchecked")
-        files = [_fetch(archive, parent) for archive in archives]
+        wanted = []
+        for part in (part for archive in data_set.archives for part in archive.parts):
+            if _present(parent / part):
+                print(f"{parent / part} is already there; it is kept as it is, unchecked")
+            else:
+                wanted.append(part)
+        files = [_fetch(a, parent) for a in data_set.archives if set(a.parts) & set(wanted)]
         shutil.rmtree(staging, ignore_errors=True)
         try:
             for file in files:
                 _unpack(file, staging)
-            for archive in archives:
-                (staging / archive.folder).replace(parent / archive.folder)
+            for part in wanted:
+                (parent / part).parent.mkdir(parents=True, exist_ok=True)
+                (staging / part).replace(parent / part)
         except OSError as error:
             raise MMViTError(f"Could not unpack into {parent}: {error}") from error
         finally:

@@ -24,7 +24,7 @@ class BFloat16OptimWrapper(OptimWrapper):
             yield
 
 
-def _has_bfloat16() -> bool:
+def has_bfloat16() -> bool:
     if get_device() == "cuda":  # `is_bf16_supported` also counts slow emulation
         return torch.cuda.get_device_capability()[0] >= 8
     return bool(get_device() == "cpu")
@@ -37,7 +37,7 @@ def prefer_bfloat16(wrapper: dict[str, Any]) -> dict[str, Any]:
     means float16 and refuses CPUs. It stays where the config names float16 or the GPU is older.
     """
     wanted = wrapper.get("type") == "AmpOptimWrapper" and wrapper.get("dtype") in (None, "bfloat16")
-    if not (wanted and _has_bfloat16()):
+    if not (wanted and has_bfloat16()):
         return wrapper
     kept = {key: value for key, value in wrapper.items() if key not in ("loss_scale", "dtype")}
     return {**kept, "type": "mmvit_ext.BFloat16OptimWrapper"}

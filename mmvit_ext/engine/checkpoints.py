@@ -1,7 +1,7 @@
-"""A run's checkpoints: their stored form, which one to resume, and loading a whole model."""
+"""A run's checkpoints: their stored form, and loading a whole model."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from ..backbones.base import Backbone
 from ..backbones.pretrained import backbone_part, fit, recognises
-from ..errors import MMViTError, WeightsError
+from ..errors import WeightsError
 from ..weights.cache import local_file
 from ..weights.loading import match, under
 from ..weights.reading import Tensors, read_file, unwrap
-from .plan import Plan
 
 FORMAT_VERSION = 1
 _LEFT_OUT = object()
@@ -69,45 +68,16 @@ def read_checkpoint(source: str) -> dict[str, Any]:
     return checkpoint
 
 
-def check_resumable(checkpoint: dict[str, Any], label: str, plan: Plan | None) -> None:
-    """Refuse to continue without the optimiser, or where an update would mean another thing."""
-    if not {"optimizer", "message_hub"} <= checkpoint.keys():
-        raise WeightsError(
-            f"{label} holds weights but no optimiser state, so it cannot be resumed. To start a "
-            f"new run from it, use --cfg-options load_from={label}"
-        )
-    before = checkpoint["meta"].get("global_batch")
-    if plan and before and before != plan.global_batch:
-        raise WeightsError(
-            f"{label} was trained at {before} images an update, and this run would use "
-            f"{plan.global_batch}. Resume with a process count and batch_plan that give {before}."
-        )
-
-
-def latest_checkpoint(work_dir: str | Path) -> str | None:
-    """What `last_checkpoint` names. It holds an absolute path, but the folder may have moved."""
-    pointer = Path(work_dir, "last_checkpoint").absolute()
-    if not pointer.is_file():
-        return None
-    named = pointer.read_text().strip()
-    beside = pointer.with_name(Path(named).name) if named else pointer.parent
-    return str(beside) if beside.exists() else named
-
-
-def refuse_to_overwrite(work_dir: str | Path) -> None:
-    """A fresh run would replace an earlier run's checkpoints one by one."""
-    if (earlier := latest_checkpoint(work_dir)) and Path(earlier).exists():
-        raise MMViTError(
-            f"{work_dir} holds an earlier run ({Path(earlier).name}). Continue it with --resume, "
-            "or choose another --work-dir."
-        )
-
-
 def backbones_of(model: nn.Module) -> Iterator[tuple[str, Backbone]]:
     """Our backbones in `model`, each with the prefix of its keys."""
     for name, module in model.named_modules():
         if isinstance(module, Backbone):
             yield f"{name}.", module
+
+
+def tensors_for(backbone: Backbone, prefix: str, tensors: Tensors) -> Tensors:
+    """A backbone's share of a whole model's file. A classifier's share is all of it."""
+    return backbone_part(tensors) if backbone.num_classes else under(prefix, tensors)
 
 
 def model_state(model: nn.Module, tensors: Tensors, label: str, exact: bool) -> Tensors:
@@ -119,10 +89,8 @@ def model_state(model: nn.Module, tensors: Tensors, label: str, exact: bool) -> 
     """
     whole = tensors
     for prefix, backbone in backbones_of(model):
-        theirs = under(prefix, tensors)
-        tensors = {key: t for key, t in tensors.items() if not key.startswith(prefix)}
-        if backbone.num_classes:  # a released classifier holds this backbone and nothing else
-            theirs, tensors = backbone_part(whole), {}
+        theirs, taken = tensors_for(backbone, prefix, whole), "" if backbone.num_classes else prefix
+        tensors = {key: t for key, t in tensors.items() if not key.startswith(taken)}
         if exact or recognises(backbone, theirs):
             fitting = fit(backbone, theirs, label, adapt=not exact)
             tensors |= {prefix + key: t for key, t in fitting.items()}

@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..evaluation.record import write_record
 from .checkpoints import make_plain
+from .resume import pace
 
 
 class SameStatisticsHook(Hook):
@@ -32,7 +33,7 @@ class PlainCheckpointHook(Hook):
     priority = "LOWEST"
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["meta"]["global_batch"] = runner.plan and runner.plan.global_batch
+        checkpoint["meta"].update(pace(runner))
         checkpoint["meta"]["trains_statistics"] = [
             prefix for prefix, backbone in runner.backbones.items() if not backbone.norm_eval
         ]

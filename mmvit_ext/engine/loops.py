@@ -51,7 +51,7 @@ class EpochLoop(EpochBasedTrainLoop):
 
     def run_epoch(self) -> None:
         # A checkpoint from the middle of an epoch continues there.
-        self._finished = max(0, self.iter - self.epoch * len(self.dataloader))
+        self._finished = self.iter - self.epoch * len(self.dataloader)
         self.dataloader.seek(self.epoch, self._finished)
         super().run_epoch()
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import require
+from ..ops.tiling import ceil_div
 
 # Settings of loops, schedulers and the checkpoint hook that count updates when `by_epoch` is off.
 _COUNTS = (
@@ -69,9 +70,15 @@ def make_plan(
     """
     for name, value in (("global_batch", global_batch), ("min_norm_batch", min_norm_batch)):
         require(isinstance(value, int) and value > 0, f"batch_plan.{name}", value, "1 or more")
-    least = -(-min(min_norm_batch, global_batch) // norm_sharers) if norm_sharers else 1
+    least = ceil_div(min(min_norm_batch, global_batch), norm_sharers) if norm_sharers else 1
     share = max(least, round(global_batch / processes))
-    sizes = [size for size in range(least, share + 1) if share % size == 0]
-    size = max((size for size in sizes if size <= device_batch), default=sizes[0])
+    if share * processes == global_batch:
+        sizes = [size for size in range(least, share + 1) if share % size == 0]
+        size = max((size for size in sizes if size <= device_batch), default=sizes[0])
+        steps = share // size
+    else:  # no plan is exact, so an awkward share need not force an awkward device batch
+        steps = min(ceil_div(share, device_batch), share // least)
+        size = max(least, min(device_batch, round(share / steps)))
+        steps = round(share / size)
     raised = min(min_norm_batch, global_batch) if size > device_batch else None
-    return Plan(global_batch, processes, size, share // size, raised)
+    return Plan(global_batch, processes, size, steps, raised)

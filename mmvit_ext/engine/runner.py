@@ -13,10 +13,11 @@ from mmengine.model import BaseTTAModel, convert_sync_batchnorm, is_model_wrappe
 from torch import nn
 
 from ..backbones.base import Backbone
+from ..backbones.pretrained import recognises
 from ..data.layout import check_layout
 from ..errors import MMViTError, require
 from ..registry import RUNNERS
-from . import checkpoints
+from . import checkpoints, resume
 from .amp import keep_float32, prefer_bfloat16
 from .distributed import join_group
 from .hooks import PlainCheckpointHook, ResultRecordHook, SameStatisticsHook
@@ -30,8 +31,8 @@ _HOST_LOOPS = {"EpochBasedTrainLoop": True, "IterBasedTrainLoop": False}  # name
 def check_start(cfg: Any, training: bool) -> None:
     """Refuse at once a run that would fail later, or destroy an earlier one."""
     check_layout(cfg, ("train", "val") if training else ("test",))
-    if training and not cfg.get("resume") and cfg.get("work_dir"):
-        checkpoints.refuse_to_overwrite(cfg["work_dir"])
+    if training:
+        resume.refuse_to_overwrite(cfg)
 
 
 @RUNNERS.register_module()
@@ -41,7 +42,7 @@ class Runner(mmengine.runner.Runner):
     plan: Plan | None = None
     loaded_from: str | None = None
     _fine_tuning = False
-    _resumed: dict[str, Any] | None = None  # read early, as the batch plan depends on it
+    _start: dict[str, Any] | None = None  # the checkpoint that `train` has read and not yet loaded
     _load_from: str | None
     _resume: bool
     param_schedulers: Any
@@ -137,14 +138,8 @@ class Runner(mmengine.runner.Runner):
 
     def train(self) -> Any:
         check_start(self.cfg, training=True)
-        if self._resume and self._load_from is None:
-            self._load_from = checkpoints.latest_checkpoint(self.work_dir)
-            if self._load_from is None:
-                self.logger.warning(f"{self.work_dir} has no checkpoint; training starts afresh")
-                self._resume = False
-        if self._resume:
-            self.logger.info(f"Resuming from {self._load_from}")
-            self._resumed = checkpoints.read_checkpoint(str(self._load_from))
+        self._read_start()
+        self._dump_restartable_config()
         self._check_preprocessing(training=True)
         self._settle_statistics()
         self._fine_tuning = not self._resume
@@ -160,26 +155,49 @@ class Runner(mmengine.runner.Runner):
         self._check_preprocessing(training=False)
         return super().test()
 
+    def dump_config(self) -> None:
+        """mmengine calls this on construction, so a test would replace the training config."""
+
+    def _dump_restartable_config(self) -> None:
+        """A config that named the resumed checkpoint would later roll the run back to it."""
+        if self.cfg.get("resume"):
+            self.cfg.resume, self.cfg.load_from = False, None
+        super().dump_config()
+
+    def _read_start(self) -> None:
+        """Read the checkpoint before anything is built: the sampler and the plan depend on it."""
+        if self._resume and self._load_from is None:
+            self._load_from = resume.latest_checkpoint(self.work_dir)
+            if self._load_from is None:
+                self.logger.warning(f"{self.work_dir} has no checkpoint; training starts afresh")
+                self._resume = False
+        if self._load_from:
+            self._start = checkpoints.read_checkpoint(str(self._load_from))
+        resumed = self._start if self._resume else None
+        resume.require_agreement(resumed)
+        if resumed:
+            self.logger.info(f"Resuming from {self._load_from}")
+            self._randomness_cfg["seed"] = resumed["meta"].get("seed", self.seed)
+            self.set_randomness(**self._randomness_cfg)
+
     def _check_preprocessing(self, training: bool) -> None:
         for backbone in self.backbones.values():
+            sources = self._load_from, training and backbone.pretrained_source
             if backbone.in_channels == 3 and self.cfg.get("check_preprocessing", True):
-                for source in filter(
-                    None, (self._load_from, training and backbone.pretrained_source)
-                ):
+                for source in filter(None, sources):
                     check_preprocessing(self.bare_model.data_preprocessor, str(source))
 
     def _settle_statistics(self) -> None:
         """Fixed statistics of random weights normalise nothing, and such a run ends in NaN."""
-        for prefix, backbone in self.backbones.items():
-            if self._resumed:
-                backbone.norm_eval &= prefix not in self._resumed["meta"].get(
-                    "trains_statistics", ()
-                )
-            elif backbone.norm_eval and not (backbone.pretrained_source or self._load_from):
-                self.logger.info(
-                    f"{backbone.name} has no pretrained statistics, so norm_eval is off"
-                )
-                backbone.norm_eval = False
+        start = self._start or {"meta": {}, "state_dict": {}}
+        for prefix, net in self.backbones.items():
+            if self._resume:
+                net.norm_eval &= prefix not in start["meta"].get("trains_statistics", ())
+            elif net.norm_eval and not net.pretrained_source:
+                tensors = checkpoints.tensors_for(net, prefix, start["state_dict"])
+                net.norm_eval = recognises(net, tensors)
+                if not net.norm_eval:
+                    self.logger.info(f"{net.name} has no trained statistics, so norm_eval is off")
 
     # Weights
 
@@ -200,10 +218,7 @@ class Runner(mmengine.runner.Runner):
         revise_keys: Any = (),
     ) -> dict[str, Any]:
         """Read safely, always onto the CPU, and refuse a file that does not fit."""
-        checkpoint, self._resumed = (
-            self._resumed or checkpoints.read_checkpoint(str(filename)),
-            None,
-        )
+        checkpoint, self._start = self._start or checkpoints.read_checkpoint(str(filename)), None
         tensors = checkpoint["state_dict"]
         for pattern, replacement in revise_keys:
             tensors = {re.sub(pattern, replacement, key): t for key, t in tensors.items()}
@@ -215,7 +230,7 @@ class Runner(mmengine.runner.Runner):
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         self.bare_model.load_state_dict(checkpoint["state_dict"])
         if self._resume and not isinstance(self._train_loop, dict | None):
-            checkpoints.check_resumable(checkpoint, str(filename), self.plan)
+            resume.check_resumable(checkpoint, str(filename), resume.pace(self))
         self._has_loaded, self.loaded_from = True, str(filename)
         return checkpoint
 

@@ -34,7 +34,13 @@ class CocoMetric(HostCocoMetric):
         outfile_prefix: str | None = None,
         backend_args: dict[str, Any] | None = None,
         prefix: str | None = None,
+        **other: Any,
     ) -> None:
+        if other:
+            raise MMViTError(
+                f"mmvit_ext.CocoMetric keeps the official protocol and has no {', '.join(other)}. "
+                "For that, set the evaluator's type to mmdet's own CocoMetric."
+            )
         kinds = [metric] if isinstance(metric, str) else list(metric)
         require(set(kinds) <= {"bbox", "segm"}, "metric", metric, "'bbox', 'segm' or both")
         super().__init__(

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.tiling import ceil_div
-from .basic import Linear
+from .basic import Linear, named
 
 
 class _Doubling(nn.Module):
@@ -30,8 +30,12 @@ class Pyramid(nn.Module):
         self.widths = (width // 4, width // 2, width, width)
         self.levels = nn.ModuleDict()
         if 0 in levels:
-            steps = _Doubling(width), nn.LayerNorm(width // 2), nn.GELU(), _Doubling(width // 2)
-            self.levels["0"] = nn.Sequential(*steps)
+            self.levels["0"] = named(
+                first=_Doubling(width),
+                norm=nn.LayerNorm(width // 2),
+                act=nn.GELU(),
+                second=_Doubling(width // 2),
+            )
         if 1 in levels:
             self.levels["1"] = _Doubling(width)
 

@@ -19,8 +19,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..data.shapes import generate
-from ..engine.checkpoints import latest_checkpoint
 from ..engine.configs import main_recipes
+from ..engine.resume import latest_checkpoint
 from ..errors import MMViTError, require
 from .miniature import write_miniature
 from .run import Evaluation, Training

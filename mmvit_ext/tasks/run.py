@@ -8,17 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from mmengine import Config
 from mmengine.evaluator import DumpResults
 from mmengine.fileio import dump
 from mmengine.registry import RUNNERS
 
-from ..data.layout import SPLITS, datasets, move_data_root
-from ..engine.checkpoints import latest_checkpoint
+from ..data.layout import SPLITS, datasets, move_data_root, sections
+from ..engine.amp import has_bfloat16
 from ..engine.configs import LOGGERS, load_config, set_pretrained
 from ..engine.distributed import choose_backend
 from ..engine.launch import launch
+from ..engine.resume import latest_checkpoint
 from ..engine.runner import check_start
 from ..errors import MMViTError, require
 
@@ -193,6 +195,8 @@ class Evaluation(Job):
             runner.test_evaluator.metrics.append(DumpDetResults(self.out))
         elif self.out and scope != "mmseg" and self.out_item != "metrics":
             runner.test_evaluator.metrics.append(DumpResults(self.out))
+        if self.amp and has_bfloat16():  # mmengine's loop takes autocast's default precision
+            torch.set_autocast_dtype("cuda", torch.bfloat16)
         metrics = runner.test()
         if self.out and self.out_item == "metrics" and runner.rank == 0:
             dump(metrics, self.out)
@@ -201,6 +205,8 @@ class Evaluation(Job):
 
 def _augment(cfg: Config) -> None:
     """Test with the config's `tta_pipeline`, or else on each image and its mirror."""
+    if "tta_model" not in cfg and any(s.get("mask_head") for s in sections(cfg.model)):
+        raise MMViTError("mmdet cannot merge masks, so --tta is not available for this model.")
     for dataset in datasets(cfg, "test"):
         *steps, pack = copy.deepcopy(dataset["pipeline"])
         if "meta_keys" in pack:

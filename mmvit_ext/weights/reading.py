@@ -4,6 +4,7 @@ import pickle
 import re
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,9 @@ def read_file(path: Path, label: str | None = None) -> dict[str, Any]:
         try:
             if head[8:10] == b'{"':
                 return safetensors.torch.load_file(path)
-            with torch.serialization.safe_globals(_STAND_INS):
+            # Before torch 2.6 a name cannot be mapped, so files with such metadata are refused.
+            maps_names = torch.__version__ >= "2.6"
+            with torch.serialization.safe_globals(_STAND_INS) if maps_names else nullcontext():
                 contents = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
             raise WeightsError(f"{label} {_diagnose(head, error)}") from error
@@ -73,7 +76,7 @@ def _diagnose(head: bytes, error: Exception) -> str:
         return "is an HTML page, not a checkpoint. Open the link in a browser and save the file."
     if head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not a checkpoint. Run `git lfs pull`."
-    refused = re.search(r"GLOBAL (\S+)", str(error))
+    refused = re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error))
     if isinstance(error, pickle.UnpicklingError) and refused:
         return (
             f"holds a pickled {refused[1]}, and reading that could run code. If you trust the "
