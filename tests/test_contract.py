@@ -128,6 +128,18 @@ def test_checkpointing_changes_nothing(name):
     torch.testing.assert_close(*([p.grad for p in n.parameters()] for n in (plain, recomputed)))
 
 
+def test_checkpointing_changes_nothing_where_activations_are_recomputed_too(name):
+    plain, nested = create_backbone(name), create_backbone(name, with_cp=True)
+    nested.load_state_dict(plain.state_dict())
+    images = torch.randn(2, 3, 224, 256)
+    for net in (plain, nested):
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = net(images)
+        loss(outputs).backward()
+    torch.testing.assert_close(plain.state_dict(), nested.state_dict())
+    torch.testing.assert_close(*([p.grad for p in n.parameters()] for n in (plain, nested)))
+
+
 def test_drop_path_acts_in_training_alone(name):
     net, images = (
         create_backbone(name, drop_path_rate=0.5, norm_eval=True),

@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from mmengine.model import revert_sync_batchnorm
-from support import released_tensors
+from support import relative_error, released_tensors
 
 from mmvit_ext import create_backbone
+from mmvit_ext.backbones.maxvit.blocks import Flavour, MBConv
 
 
 def first_block(**options):
@@ -80,6 +81,21 @@ def test_parallel_layers_read_one_input():
 def test_a_bad_layout(options):
     with pytest.raises(ValueError, match="layout must be"):
         create_backbone("maxvit_nano", **options)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (3, 7, 10), (1, 301, 200), (2, 200, 301), (40, 30, 33)]
+)
+@pytest.mark.parametrize("source", [None, 16])
+@pytest.mark.parametrize("torchvision", [False, True])
+def test_mbconv_in_bands_equals_mbconv_whole(shape, source, torchvision):
+    block = MBConv(32, source, Flavour(torchvision, torch.nn.BatchNorm2d), 0).eval()
+    for tensor in block.state_dict().values():
+        tensor += (0.1 * torch.rand(tensor.shape)).to(tensor.dtype)
+    x = torch.randn(*shape, source or 32)
+    with torch.no_grad():
+        banded = block(x)
+    assert relative_error(banded, block(x)) < 1e-6
 
 
 def test_the_shortcut_averages_the_real_pixels_of_an_odd_side():

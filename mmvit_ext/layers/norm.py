@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import require
+from ..ops.activation import gelu as activate
+from ..ops.activation import recomputed
 from .basic import Conv
 
 _KINDS = {"BN": nn.BatchNorm2d, "SyncBN": nn.SyncBatchNorm}
@@ -54,20 +56,29 @@ class ConvNorm(nn.Module):
         super().__init__()
         self.conv, self.norm = conv, norm
 
-    def forward(self, x: Tensor, before: Any = None) -> Tensor:
-        """`before` is a BatchNorm to apply first; the convolution must then be a dense 1×1."""
-        weight, bias = self.conv.weight, self.conv.bias
+    def forward(self, x: Tensor, gelu: str | None = None, before: Any = None) -> Tensor:
+        """`gelu` (a form of it) or `before` (a BatchNorm, for a dense 1×1) is applied first."""
         if before is not None and before.training:
-            x = batch_norm(before, x)
-        elif before is not None:
+            x, before = batch_norm(before, x), None
+        weight, bias = self.folded(before)
+        if gelu is None:
+            x = self.conv.convolve(x, weight, bias)
+        else:
+            x = recomputed(lambda x: self.conv.convolve(activate(x, gelu), weight, bias), x)
+        return batch_norm(self.norm, x) if self.norm.training else x
+
+    def folded(self, before: Any = None) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias, with `before` and, if it is fixed, this layer's norm folded in."""
+        weight, bias = self.conv.weight, self.conv.bias
+        if before is not None:
             gain, shift = fixed_affine(before)
             carried = (weight[..., 0, 0] * shift).sum(1)
             weight, bias = weight * gain[:, None, None], carried if bias is None else bias + carried
         if self.norm.training:
-            return batch_norm(self.norm, self.conv.convolve(x, weight, bias))
+            return weight, bias
         gain, shift = fixed_affine(self.norm)
         shift = shift if bias is None else torch.addcmul(shift, bias, gain)
-        return self.conv.convolve(x, weight * gain[:, None, None, None], shift)
+        return weight * gain[:, None, None, None], shift
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """Where DAT++'s arithmetic departs from DAT's."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...layers.basic import Conv, Linear, TransformerBlock
 from ...layers.deformable_attention import DeformableAttention
 from ...ops.deformable import Axis
+from ...ops.linear import gelu_linear
 
 
 class CornerDeformableAttention(DeformableAttention):
@@ -33,7 +33,7 @@ class ConvMlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.fc1(x)
-        return self.fc2(F.gelu(self.conv(x).add_(x)))
+        return gelu_linear(self.conv(x).add_(x), self.fc2.weight, self.fc2.bias)
 
 
 class LocalPerceptionBlock(TransformerBlock):

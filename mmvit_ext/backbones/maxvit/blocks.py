@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...layers.basic import Conv, Mlp, Residual, SpatialMean, TransformerBlock, named
+from ...layers.basic import Conv, Mlp, Residual, TransformerBlock, named
 from ...layers.norm import ConvNorm
 from ...layers.window_attention import WindowAttention
+from ...ops.activation import gelu, recomputed
+from ...ops.tiling import ceil_div, even_slices, tile_elements
 
 _HEAD_WIDTH = 32
 
@@ -46,6 +49,20 @@ class Flavour:
         return TransformerBlock(width, attn, Mlp(width, self.gelu), drop_rate)
 
 
+class Stem(nn.Module):
+    def __init__(self, in_channels: int, width: int, flavour: Flavour) -> None:
+        super().__init__()
+        first = flavour.conv3(in_channels, width, 2, bias=not flavour.torchvision)
+        self.first, self.second = (
+            ConvNorm(first, flavour.norm(width)),
+            flavour.conv3(width, width, 1),
+        )
+        self.gelu = flavour.gelu
+
+    def forward(self, x: Tensor) -> Tensor:
+        return recomputed(lambda x: self.second(gelu(x, self.gelu)), self.first(x))
+
+
 class Shortcut(nn.Module):
     """Halves the resolution by averaging, and projects where the flavour does."""
 
@@ -73,9 +90,8 @@ class MBConv(nn.Module):
         self.expand = ConvNorm(Conv(source or width, wide, 1, bias=False), flavour.norm(wide))
         depthwise = flavour.conv3(wide, wide, stride, groups=wide, bias=False)
         self.depthwise = ConvNorm(depthwise, flavour.norm(wide))
-        self.act = nn.GELU(flavour.gelu)
+        self.gelu = flavour.gelu
         self.se = named(
-            pool=SpatialMean(),
             fc1=nn.Linear(wide, width // 4),
             act=nn.SiLU(),
             fc2=nn.Linear(width // 4, wide),
@@ -85,8 +101,47 @@ class MBConv(nn.Module):
         self.residual = Residual(drop_rate)
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = self.act(self.depthwise(self.act(self.expand(x, before=self.norm))))
-        return self.residual(self.shortcut(x), self.project(wide * self.se(wide)))
+        norms = self.norm, self.expand.norm, self.depthwise.norm
+        streams = not (torch.is_grad_enabled() or any(norm.training for norm in norms))
+        if streams and x.device.type == "cpu":
+            branch = self._in_bands(x)
+        else:
+            wide = self.depthwise(self.expand(x, before=self.norm), gelu=self.gelu)
+            branch = recomputed(self._excite_and_project, wide)
+        return self.residual(self.shortcut(x), branch)
+
+    def _excite_and_project(self, wide: Tensor) -> Tensor:
+        wide = gelu(wide, self.gelu)
+        return self.project(wide * self.se(wide.mean((1, 2), keepdim=True)))
+
+    def _in_bands(self, x: Tensor) -> Tensor:
+        """The branch at inference, a few images or rows at a time, so wide maps stay in cache."""
+        conv = self.depthwise.conv
+        expand, depthwise = self.expand.folded(self.norm), self.depthwise.folded()
+        (batch, height, width, _), stride = x.shape, conv.stride[0]
+        out_height, out_width = ceil_div(height, stride), ceil_div(width, stride)
+        # Zeros before the map on each axis; those after it follow from the output's size.
+        top, left = (side % 2 if isinstance(conv, SameConv) else 1 for side in (height, width))
+        right = (out_width - 1) * stride + 3 - left - width
+        most = 2 * tile_elements(x) // (stride * width * conv.in_channels)
+
+        def band(images: Tensor, rows: slice) -> Tensor:
+            first, end = rows.start * stride - top, (rows.stop - 1) * stride + 3 - top
+            wide = self.expand.conv.convolve(images[:, max(0, first) : end], *expand)
+            padding = (0, 0, left, right, max(0, -first), max(0, end - height))
+            wide = F.pad(gelu(wide, self.gelu), padding).permute(0, 3, 1, 2)
+            wide = F.conv2d(wide, *depthwise, stride, groups=conv.groups)
+            return gelu(wide.permute(0, 2, 3, 1), self.gelu)
+
+        outputs = []
+        for images in (x[part] for part in even_slices(batch, most // out_height)):
+            bands = [band(images, rows) for rows in even_slices(out_height, max(most, 4))]
+            sums = torch.stack(
+                [wide.mean((1, 2), keepdim=True) * wide.shape[1] / out_height for wide in bands]
+            )
+            gate = self.se(sums.sum(0))
+            outputs += [self.project(wide.mul_(gate)).flatten(0, 1) for wide in bands]
+        return torch.cat(outputs).unflatten(0, (batch, out_height))
 
 
 class MaxViTBlock(nn.ModuleDict):

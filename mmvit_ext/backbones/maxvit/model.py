@@ -8,12 +8,12 @@ from torch import nn
 
 from ...errors import require
 from ...layers.basic import SpatialMean, initialise, named
-from ...layers.norm import ConvNorm, norm_class
+from ...layers.norm import norm_class
 from ...registry import MODELS
 from ...weights.reading import Tensors
 from ..base import Backbone, Stage
 from ..options import STAGES, is_int, per_stage, switches
-from .blocks import Flavour, MaxViTBlock
+from .blocks import Flavour, MaxViTBlock, Stem
 from .convert import convert_maxvit
 
 _PARTS = ("M", "W", "G", "MW", "GM", "GW", "WW", "GMW", "MWW")  # each in alphabetical order
@@ -75,16 +75,10 @@ class MaxViT(Backbone):
                 layouts[s], side_by_side[s], widths[s], source, size, flavour, next(rates)
             )
 
-        first = flavour.conv3(self.in_channels, spec.stem, 2, bias=not spec.torchvision)
-        stem = named(
-            first=ConvNorm(first, flavour.norm(spec.stem)),
-            act=nn.GELU(flavour.gelu),
-            second=flavour.conv3(spec.stem, spec.stem, 1),
-        )
         stages = [
             Stage(None, (block(s, b == 0) for b in range(n))) for s, n in enumerate(spec.depths)
         ]
-        self.assemble(stem, stages, widths)
+        self.assemble(Stem(self.in_channels, spec.stem, flavour), stages, widths)
         initialise(self, partial(nn.init.normal_, std=0.02))
 
     def make_head(self, width: int, classes: int) -> nn.Module:

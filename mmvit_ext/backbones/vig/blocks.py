@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...layers.basic import Conv, Residual, named
+from ...layers.basic import Conv, Residual
 from ...layers.norm import ConvNorm
 from ...layers.position import resample
 from ...ops.graph import gather_neighbours, neighbour_max
@@ -44,7 +44,7 @@ class Stem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for i, conv in enumerate(self.convs):
-            x = conv(F.gelu(x) if i else x)
+            x = conv(x, gelu="none" if i else None)
         return x + resample(self.pos_embed, (x.shape[1], x.shape[2]))
 
 
@@ -89,9 +89,11 @@ class ViGBlock(nn.Module):
         self.ffn = None
         if style.ffn:
             expand, project = style.conv_norm(width, 4 * width), style.conv_norm(4 * width, width)
-            self.ffn = named(fc1=expand, act=nn.GELU(), fc2=project)
+            self.ffn = nn.ModuleDict({"fc1": expand, "fc2": project})
         self.residual = Residual(drop_rate)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.residual(x, self.fc2(self.graph_conv(self.fc1(x))))
-        return x if self.ffn is None else self.residual(x, self.ffn(x))
+        if self.ffn is None:
+            return x
+        return self.residual(x, self.ffn["fc2"](self.ffn["fc1"](x), gelu="none"))
