@@ -8,7 +8,7 @@ demo: $(VENV)/.hosts
 	$(BIN)/mmvit demo
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # Adds the tests that take minutes, such as the recipes at their real resolution.
 test-full: test
@@ -27,7 +27,7 @@ bench: $(VENV)/.tools
 	$(BIN)/python benchmarks/backbones.py
 
 learn: $(VENV)/.tools
-	$(BIN)/pytest -m learn -n 2 -rP --show-capture=stdout
+	$(BIN)/pytest -m learn -n 2 --dist worksteal -rP --show-capture=stdout
 
 # Starts a one-node Slurm on loopback. Debian's packages are installed if absent, which needs root.
 slurm-check: $(VENV)/.tools

@@ -19,16 +19,6 @@ def data(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("recipe", main_recipes())
-def test_learns_the_shapes(recipe, data, tmp_path):
-    metrics = learn(recipe, data, tmp_path).metrics
-    scores = {k: v for k, v in metrics.items() if k.endswith("mAP_50")} or {
-        "mIoU": metrics["mIoU"] / 100
-    }
-    print(recipe, {key: round(score, 2) for key, score in scores.items()})
-    assert min(scores.values()) >= 0.5
-
-
 @needs_real_data
 def test_mask_rcnn_overfits_real_coco_images(miniature):
     """Real polygons and category ids, through the recipe's own resize and flip."""
@@ -53,3 +43,13 @@ def test_mask_rcnn_overfits_real_coco_images(miniature):
     scores = [hub.get_scalar(f"val/coco/{kind}_mAP_50").current() for kind in ("bbox", "segm")]
     print("overfitted box and mask AP50:", scores)
     assert min(scores) >= 0.9
+
+
+@pytest.mark.parametrize("recipe", main_recipes())
+def test_learns_the_shapes(recipe, data, tmp_path):
+    metrics = learn(recipe, data, tmp_path).metrics
+    scores = {k: v for k, v in metrics.items() if k.endswith("mAP_50")} or {
+        "mIoU": metrics["mIoU"] / 100
+    }
+    print(recipe, {key: round(score, 2) for key, score in scores.items()})
+    assert min(scores.values()) >= 0.5
