@@ -102,7 +102,8 @@ def fake_cuda(dtype):
 
 
 def environment(**env):
-    return {**os.environ, "PYTHON": sys.executable, "PYTHONPATH": str(ROOT / "tests"), **env}
+    path = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
+    return {**os.environ, "PYTHON": sys.executable, "PYTHONPATH": path, **env}
 
 
 def run(*command, status=0, **env):

@@ -123,7 +123,9 @@ def test_checkpointing_changes_nothing(name):
     images = torch.randn(4, 3, 40, 72).double()
     for net in (plain, recomputed):
         torch.manual_seed(1)
-        loss(net(images)).backward()
+        total = loss(net(images))
+        total.backward(retain_graph=True)
+        total.backward()
     torch.testing.assert_close(plain.state_dict(), recomputed.state_dict())
     torch.testing.assert_close(*([p.grad for p in n.parameters()] for n in (plain, recomputed)))
 

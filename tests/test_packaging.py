@@ -1,8 +1,11 @@
+import functools
 import shutil
 import sys
 from pathlib import Path
 
 from support import ROOT, run
+
+run = functools.partial(run, PYTHONPATH="")  # or the checkout would stand in for the wheel
 
 
 def test_the_bare_wheel_brings_recipes_and_no_host():

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import require
-from ..layers.norm import statistics_untouched
+from ..layers.norm import StatisticsUntouched
 from ..weights.catalogue import IMAGENET_INPUT, SCHEME, Normalisation, catalogued, identify
 from ..weights.reading import Tensors
 from .families import FAMILIES
@@ -223,7 +223,7 @@ def _checkpointed(step: nn.Module, state: Any) -> Any:
         step,
         state,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), statistics_untouched(step)),
+        context_fn=lambda: (nullcontext(), StatisticsUntouched(step)),
     )
 
 

@@ -4,8 +4,6 @@ The layers are torch's own classes, called through these functions, so that they
 into SyncBN and back. Nothing folded is cached, so nothing can go stale.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -81,15 +79,20 @@ class ConvNorm(nn.Module):
         return weight * gain[:, None, None, None], shift
 
 
-@contextmanager
-def statistics_untouched(module: nn.Module) -> Iterator[None]:
-    """While a checkpointed block runs again, its BatchNorms update copies of their buffers."""
-    norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]
-    originals = [(m, name, b) for m in norms for name, b in m.named_buffers(recurse=False)]
-    for norm, name, buffer in originals:
-        setattr(norm, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for norm, name, buffer in originals:
+class StatisticsUntouched:
+    """While a checkpointed block runs again, its BatchNorms update copies of their buffers.
+
+    A class, since a retained graph enters the same context once for each backward pass.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]
+
+    def __enter__(self) -> None:
+        self.originals = [(m, name, b) for m in self.norms for name, b in m.named_buffers()]
+        for norm, name, buffer in self.originals:
+            setattr(norm, name, buffer.clone())
+
+    def __exit__(self, *error: object) -> None:
+        for norm, name, buffer in self.originals:
             setattr(norm, name, buffer)

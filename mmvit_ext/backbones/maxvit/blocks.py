@@ -53,10 +53,8 @@ class Stem(nn.Module):
     def __init__(self, in_channels: int, width: int, flavour: Flavour) -> None:
         super().__init__()
         first = flavour.conv3(in_channels, width, 2, bias=not flavour.torchvision)
-        self.first, self.second = (
-            ConvNorm(first, flavour.norm(width)),
-            flavour.conv3(width, width, 1),
-        )
+        self.first = ConvNorm(first, flavour.norm(width))
+        self.second = flavour.conv3(width, width, 1)
         self.gelu = flavour.gelu
 
     def forward(self, x: Tensor) -> Tensor:
@@ -136,10 +134,7 @@ class MBConv(nn.Module):
         outputs = []
         for images in (x[part] for part in even_slices(batch, most // out_height)):
             bands = [band(images, rows) for rows in even_slices(out_height, max(most, 4))]
-            sums = torch.stack(
-                [wide.mean((1, 2), keepdim=True) * wide.shape[1] / out_height for wide in bands]
-            )
-            gate = self.se(sums.sum(0))
+            gate = self.se(sum(w.mean((1, 2), True) * (w.shape[1] / out_height) for w in bands))
             outputs += [self.project(wide.mul_(gate)).flatten(0, 1) for wide in bands]
         return torch.cat(outputs).unflatten(0, (batch, out_height))
 
