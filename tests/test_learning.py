@@ -28,12 +28,15 @@ def test_mask_rcnn_overfits_real_coco_images(miniature):
         dataset = recipe[f"{split}_dataloader"].dataset
         dataset.update(data_root=str(root), ann_file=annotations, data_prefix={"img": "train2017/"})
         dataset.update(indices=4, filter_cfg=None)
-        next(step for step in dataset.pipeline if step.type == "Resize").scale = (448, 352)
+        next(step for step in dataset.pipeline if step.type == "Resize").scale = (384, 288)
         cfg[f"{split}_dataloader"].dataset = dataset
     cfg.val_evaluator.ann_file = str(root / annotations)
     cfg.model.roi_head.bbox_head.num_classes = cfg.model.roi_head.mask_head.num_classes = 80
     cfg.model.train_cfg.rcnn.sampler.num, cfg.model.test_cfg.rcnn.max_per_img = 64, 100
     cfg.model.rpn_head.anchor_generator.scales = [2, 4]  # the smallest object is 7 px across
+    for proposals in (cfg.model.train_cfg.rpn_proposal, cfg.model.test_cfg.rpn):
+        proposals.update(nms_pre=300, max_per_img=400)  # the miniature's 60 miss some of 23 objects
+    cfg.model.train_cfg.rpn.sampler.num = 256
     cfg.train_dataloader.batch_size = cfg.batch_plan.global_batch = 2
     cfg.train_cfg.max_epochs = cfg.train_cfg.val_interval = 500
     cfg.default_hooks.checkpoint.interval, cfg.param_scheduler[1].milestones = 500, [420]
