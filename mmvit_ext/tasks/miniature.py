@@ -12,7 +12,7 @@ from ..data.shapes import GROUNDS, SHAPES, SIZE
 from ..engine.configs import load_config
 
 _WIDTH = 32
-_PALETTE = [(40, 40, 40), (230, 230, 230), (220, 20, 60), (0, 170, 60), (30, 80, 255)]
+_PALETTE = [(40, 40, 40), (130, 110, 150), (220, 20, 60), (0, 170, 60), (30, 80, 255)]
 _KEPT_STEPS = ("Load", "Resize", "RandomFlip", "Pack")
 _MASK_RCNN = {
     "model.rpn_head": {"in_channels": _WIDTH, "feat_channels": _WIDTH},
