@@ -188,7 +188,7 @@ class Runner(mmengine.runner.Runner):
                     check_preprocessing(self.bare_model.data_preprocessor, str(source))
 
     def _settle_statistics(self) -> None:
-        """Fixed statistics of random weights normalise nothing, and such a run ends in NaN."""
+        """Fixed statistics of random weights normalise nothing, and such a run can end in NaN."""
         start = self._start or {"meta": {}, "state_dict": {}}
         for prefix, net in self.backbones.items():
             if self._resume:
