@@ -5,7 +5,6 @@ python ranks.py PROCESSES FUNCTION [ARGUMENT...]
 
 import itertools
 import os
-import socket
 import sys
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import torch.distributed as dist
 import toy
 
 import mmvit_ext
+from mmvit_ext.engine.launch import free_port
 
 
 def train(config, folder):
@@ -45,7 +45,7 @@ def every_backbone_under_ddp():
 
 def rank(index, processes, port, function, arguments):
     os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE=str(processes))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     torch.set_num_threads(1)
     globals()[function](*arguments)
 
@@ -53,9 +53,7 @@ def rank(index, processes, port, function, arguments):
 if __name__ == "__main__":
     import torch._dynamo  # the optimisers import it
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    count = int(sys.argv[1])
+    count, port = int(sys.argv[1]), free_port()
     torch.multiprocessing.start_processes(
         rank, (count, port, sys.argv[2], sys.argv[3:]), count, start_method="fork"
     )

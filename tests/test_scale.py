@@ -13,6 +13,8 @@ from mmengine import Config
 from support import ROOT, environment, mmvit, run
 from toy import diaries, train, weights, write_config
 
+from mmvit_ext.engine.launch import free_port
+
 
 def ranks(*arguments):
     run(sys.executable, ROOT / "tests" / "ranks.py", *arguments)
@@ -79,8 +81,7 @@ def test_a_layernorm_segmentor_agrees_between_accumulation_and_two_processes(min
 
 
 def two_nodes(config, second=("--work-dir", "nodes")):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = free_port()
     command = [ROOT / "tools/dist_train.sh", config, "1", "--work-dir", "nodes"]
     nodes = []
     for node in "01":

@@ -14,12 +14,9 @@ import torch
 from support import ROOT, result, run
 from toy import train, weights, write_config
 
+from mmvit_ext.engine.launch import free_port
+
 pytestmark = pytest.mark.slurm
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from ..errors import ERROR_FOLDER_VARIABLE, MMViTError
 _SHARED_PORT = "29500"  # several nodes must agree on a port, so none can pick a free one
 
 
-def _free_port() -> str:
+def free_port() -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])
@@ -30,7 +30,7 @@ def launch(arguments: Sequence[str], processes: int) -> None:
     """
     env = os.environ
     nodes = env.get("NNODES") or "1"
-    port = env.get("PORT") or (_free_port() if nodes == "1" else _SHARED_PORT)
+    port = env.get("PORT") or (free_port() if nodes == "1" else _SHARED_PORT)
     # torchrun would give each process one thread, which suits only ranks that feed a GPU.
     threads = 1 if torch.cuda.is_available() else max(1, torch.get_num_threads() // processes)
     env.setdefault("OMP_NUM_THREADS", str(threads))

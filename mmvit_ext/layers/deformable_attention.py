@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.attention import split_heads
 from ..ops.deformable import Axis, deformable_attention, sample_groups
 from ..ops.precision import at_least_float32, no_autocast
 from ..ops.tiling import ceil_div
@@ -101,8 +102,8 @@ class DeformableAttention(nn.Module):
         samples = sample_groups(x, positions)
         k, v = self.k(samples), self.v(samples)
         if self.rpe_table is None:
-            by_head = (t.flatten(1, -2).unflatten(2, (self.heads, -1)) for t in (q, k, v))
-            out = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in by_head))
-            return self.proj(out.transpose(1, 2).reshape(q.shape))
+            q, k, v = (split_heads(t.flatten(1, -2), 1, self.heads)[0] for t in (q, k, v))
+            out = F.scaled_dot_product_attention(q, k, v)
+            return self.proj(out.transpose(1, 2).reshape(x.shape))
         axes = (self.query_axis(x.shape[1]), self.query_axis(x.shape[2]))
         return self.proj(deformable_attention(q, k, v, positions, self.rpe_table, axes))
